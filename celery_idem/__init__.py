@@ -1,0 +1,60 @@
+"""The public names. Each is imported on first use, so that settings.py can import this package."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .errors import BadArguments as BadArguments
+    from .errors import Cancelled as Cancelled
+    from .errors import ConfigError as ConfigError
+    from .errors import DamagedRecord as DamagedRecord
+    from .errors import Deadlock as Deadlock
+    from .errors import FlowError as FlowError
+    from .errors import IdemError as IdemError
+    from .errors import InProgress as InProgress
+    from .errors import JobNotFound as JobNotFound
+    from .errors import KeyConflict as KeyConflict
+    from .errors import OutcomeUnknown as OutcomeUnknown
+    from .errors import ResultUnavailable as ResultUnavailable
+    from .errors import Snooze as Snooze
+    from .errors import StoreUnavailable as StoreUnavailable
+    from .flows.batch import Batch as Batch
+    from .flows.canvas import chain as chain
+    from .flows.canvas import chord as chord
+    from .flows.canvas import group as group
+    from .flows.canvas import step as step
+    from .flows.events import Event as Event
+    from .job import Job as Job
+    from .job import get_job as get_job
+    from .keys import PER_CALL as PER_CALL
+    from .limits import Limit as Limit
+    from .queries import find_jobs as find_jobs
+    from .record import BatchStatus as BatchStatus
+    from .retry import RetryPolicy as RetryPolicy
+    from .task import IdempotentTask as IdempotentTask
+    from .task import idempotent_task as idempotent_task
+    from .worker.current import current_job as current_job
+else:
+    _MODULES = {
+        "errors": "BadArguments Cancelled ConfigError DamagedRecord Deadlock FlowError IdemError InProgress "
+        "JobNotFound KeyConflict OutcomeUnknown ResultUnavailable Snooze StoreUnavailable",
+        "flows.batch": "Batch",
+        "flows.canvas": "chain chord group step",
+        "flows.events": "Event",
+        "job": "Job get_job",
+        "keys": "PER_CALL",
+        "limits": "Limit",
+        "queries": "find_jobs",
+        "record": "BatchStatus",
+        "retry": "RetryPolicy",
+        "task": "IdempotentTask idempotent_task",
+        "worker.current": "current_job",
+    }
+    _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+        return value

@@ -1,0 +1,8 @@
+"""The command `celery -A proj idem`."""
+
+import click
+
+
+@click.group()
+def idem() -> None:
+    """See and mend jobs."""

@@ -1,0 +1,120 @@
+"""Turns arguments, results and exceptions into stored text, and back."""
+
+import json
+import sys
+import traceback
+from base64 import b64decode, b64encode
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any
+
+from celery.utils.serialization import create_exception_cls
+from kombu import serialization
+from kombu.utils.encoding import safe_repr
+from kombu.utils.json import JSONEncoder, object_hook
+
+from .errors import BadArguments, ResultUnavailable
+from .record import Failure
+
+LARGEST = 16 * 2**20
+# Stored text is kombu's JSON, unless it starts with one of these marks.
+OTHER_FORMAT = "!"
+UNAVAILABLE = "?"
+
+_encode = JSONEncoder(separators=(",", ":")).encode
+_decode = json.JSONDecoder(object_hook=object_hook).decode
+
+
+def dumps(value: Any, serializer: str = "json", what: str = "The value") -> str:
+    try:
+        if serializer == "json":
+            text: str = _encode(value)
+        else:
+            content_type, encoding, data = serialization.dumps(value, serializer)
+            packed = b64encode(data.encode() if isinstance(data, str) else data).decode()
+            text = f"{OTHER_FORMAT}{content_type} {encoding} {packed}"
+    except Exception as error:
+        raise BadArguments(
+            f"{what} cannot be stored: {describe(error)}. Use ids and plain values."
+        ) from error
+    if len(text) > LARGEST:
+        raise BadArguments(f"{what} cannot be stored: {len(text):,} bytes is above the limit of 16 MiB")
+    return text
+
+
+def loads(text: str, accept: Collection[str] = ()) -> Any:
+    """Read stored text. A format other than JSON must be in `accept`, which is Celery's `accept_content`."""
+    if text[0] == UNAVAILABLE:
+        raise ResultUnavailable(text[1:])
+    if text[0] != OTHER_FORMAT:
+        return _decode(text)
+    content_type, encoding, packed = text[1:].split(" ")
+    accepted = serialization.prepare_accept_content(accept)
+    return serialization.loads(b64decode(packed), content_type, encoding, accept=accepted)
+
+
+def dump_result(value: Any, serializer: str, name: str) -> str:
+    """Like `dumps`, but a value that cannot be stored becomes a note of the cause: the job still succeeded."""
+    try:
+        return dumps(value, serializer, f"The result of {name}")
+    except BadArguments as error:
+        return UNAVAILABLE + str(error)
+
+
+def join_results(results: Sequence[str], serializer: str, accept: Collection[str]) -> str:
+    """The stored form of the list of these results."""
+    if unavailable := next((text for text in results if text[0] == UNAVAILABLE), None):
+        return unavailable
+    if sum(map(len, results)) > LARGEST:
+        return f"{UNAVAILABLE}The group's results add up to more than 16 MiB; read them with .members()"
+    if any(text[0] == OTHER_FORMAT for text in results):
+        return dump_result([loads(text, accept) for text in results], serializer, "a group")
+    return f"[{','.join(results)}]"
+
+
+def printable(text: str, limit: int) -> str:
+    """Text that every store takes: no lone surrogates, and its middle cut out if it is long."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def describe(error: BaseException) -> str:
+    try:
+        return printable(str(error), 2000)
+    except Exception:
+        return f"<unprintable {type(error).__name__}>"
+
+
+def dump_error(error: BaseException) -> Failure:
+    args = trace = ""
+    with suppress(BadArguments):
+        args = dumps(error.args)
+    if error.__traceback__:
+        try:
+            trace = printable("".join(traceback.format_exception(error)), 8000)
+        except Exception as second:
+            trace = f"The traceback cannot be printed: {safe_repr(second)}"
+    kind = type(error)
+    return Failure(
+        kind.__qualname__, kind.__module__, describe(error), args if len(args) < 2000 else "", trace
+    )
+
+
+def load_error(failure: Failure) -> Exception:
+    """Rebuild an exception without importing anything or calling anything but an exception class."""
+    kind: Any = sys.modules.get(failure.module)
+    for name in failure.type.split("."):
+        kind = getattr(kind, name, None)
+    if isinstance(kind, type) and issubclass(kind, Exception):
+        with suppress(Exception):
+            error = kind(*loads(failure.args))
+            if describe(error) == failure.message:
+                return error
+        with suppress(Exception):  # Its constructor takes other arguments than it keeps.
+            error = kind.__new__(kind)
+            error.args = (failure.message,)
+            str(error)
+            return error
+    stand_in: Exception = create_exception_cls(failure.type, failure.module)(failure.message)
+    return stand_in

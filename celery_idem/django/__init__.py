@@ -1,0 +1,1 @@
+"""The Django app: the SQL store, the outbox, the admin pages and the system checks."""

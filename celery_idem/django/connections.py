@@ -1,0 +1,189 @@
+"""Runs the store's SQL: on connections of its own, or inside the caller's transaction."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
+
+from django.db import connections
+
+from ..errors import StoreBusy, StoreUnavailable
+
+T = TypeVar("T")
+Statement = tuple[str, Sequence[Any]]
+POOL = 8
+# Lock timeouts and deadlocks: PostgreSQL's states, MariaDB's numbers, SQLite's text.
+_BUSY = {"55P03", "40P01", "40001", 1205, 1213, "database is locked", "database table is locked"}
+
+
+class Result(NamedTuple):
+    changed: int
+    rows: Sequence[Any]
+
+
+class Session:
+    """One connection. `run` sends statements together where the driver can."""
+
+    def __init__(self, wrapper: Any, cursor: Any, lease: float, nested: bool) -> None:
+        self.wrapper, self._cursor = wrapper, cursor
+        self._together = not nested and wrapper.Database.__name__ == "psycopg"
+        self.guard: list[Statement] = []
+        begin, commit, rollback = (
+            ["BEGIN IMMEDIATE" if wrapper.vendor == "sqlite" else "BEGIN"],
+            ["COMMIT"],
+            ["ROLLBACK"],
+        )
+        if nested:
+            begin, commit = ["SAVEPOINT idem"], ["RELEASE SAVEPOINT idem"]
+            rollback = ["ROLLBACK TO SAVEPOINT idem", *commit]
+        elif wrapper.vendor == "postgresql":
+            # LOCAL, since PgBouncer would hand a session's settings to other clients. The second ends the
+            # transaction of a process that was stopped while it held locks.
+            begin += [
+                "SET LOCAL lock_timeout=400",
+                f"SET LOCAL idle_in_transaction_session_timeout={lease * 1000:.0f}",
+            ]
+            self.guard = [(begin[1], ())] if self._together else []
+        self.begin, self.commit, self.rollback = (
+            [(sql, ()) for sql in group] for group in (begin, commit, rollback)
+        )
+        # Whether one statement can stand for a transaction, lock timeout included.
+        self.brief = not nested and (self._together or wrapper.vendor != "postgresql")
+
+    def run(self, statements: Sequence[Statement]) -> list[Result]:
+        cursor = self._cursor
+        if self._together and statements:
+            statements = [(";".join([sql for sql, _ in statements]), [p for _, ps in statements for p in ps])]
+        results = []
+        for sql, params in statements:
+            cursor.execute(sql, params)
+            results.append(_result(cursor))
+            while self._together and cursor.nextset():
+                results.append(_result(cursor))
+        return results
+
+
+def _result(cursor: Any) -> Result:
+    return Result(cursor.rowcount, cursor.fetchall() if cursor.description else ())
+
+
+class Pool:
+    """The store's own connections, out of the reach of users' transactions and of Celery's clean-up."""
+
+    def __init__(self, alias: str, lease: float, resent: Callable[[], None]) -> None:
+        self._alias, self._lease, self._resent = alias, lease, resent
+        self._sqlite = connections[alias].vendor == "sqlite"
+        self._idle: list[Session] = []
+        self._slots = threading.Semaphore(1 if self._sqlite else POOL)
+        _POOLS.add(self)
+
+    def use(self, work: Callable[[Session], T]) -> T:
+        """Do some work, and once more on a new connection if an old one turns out to be broken."""
+        with self._slots:
+            reused = bool(self._idle)
+            try:
+                return self._try(work)
+            except StoreUnavailable as error:
+                if isinstance(error, StoreBusy) or not reused:
+                    raise
+            self._resent()
+            self.close()
+            return self._try(work)
+
+    def _try(self, work: Callable[[Session], T]) -> T:
+        session = None
+        try:
+            with suppress(IndexError):
+                session = self._idle.pop()
+            session = session or outside_event_loop(self._connect)
+            result = work(session)
+        except BaseException as error:
+            if session:
+                _close(session)  # Which also rolls back.
+            if not isinstance(error, connections[self._alias].Database.Error | OSError):
+                raise
+            codes = {getattr(error, "sqlstate", None), getattr(error, "pgcode", None), *error.args[:1]}
+            raise (StoreBusy if codes & _BUSY else StoreUnavailable)(
+                f"The database store: {error}"
+            ) from error
+        self._idle.append(session)
+        return result
+
+    def _connect(self) -> Session:
+        wrapper: Any = connections.create_connection(self._alias)
+        options = {
+            k: v
+            for k, v in wrapper.settings_dict["OPTIONS"].items()
+            if k not in ("pool", "server_side_binding")
+        }
+        if wrapper.vendor == "postgresql":
+            options = {"connect_timeout": 3, "keepalives_idle": 5, "tcp_user_timeout": 10000, **options}
+        elif wrapper.vendor == "mysql":
+            options = {
+                "connect_timeout": 3,
+                "read_timeout": 30,
+                **options,
+                "isolation_level": "read committed",
+            }
+        wrapper.settings_dict = {**wrapper.settings_dict, "OPTIONS": options, "AUTOCOMMIT": True}
+        wrapper.connect()
+        cursor = wrapper.create_cursor()
+        if wrapper.vendor == "mysql":
+            cursor.execute("SET SESSION innodb_lock_wait_timeout=1")
+        return Session(wrapper, cursor, self._lease, nested=False)
+
+    def close(self) -> None:
+        with suppress(IndexError):
+            while True:
+                _close(self._idle.pop())
+
+
+def _close(session: Session) -> None:
+    with suppress(Exception):
+        session.wrapper.connection.close()
+
+
+def outside_event_loop(work: Callable[[], T]) -> T:
+    """Django refuses to connect in a thread that runs an event loop."""
+    if not asyncio._get_running_loop():
+        return work()
+    with ThreadPoolExecutor(1) as executor:
+        return executor.submit(work).result()
+
+
+@contextmanager
+def callers_session(alias: str) -> Iterator[Session]:
+    with connections[alias].cursor() as cursor:
+        yield Session(connections[alias], cursor, 0, nested=True)
+
+
+_POOLS: "WeakSet[Pool]" = WeakSet()
+_INHERITED: list[Session] = []
+
+
+def _before_fork() -> None:
+    # SQLite keeps its file locks in memory too, and a child that inherits them can corrupt the database.
+    for pool in [pool for pool in _POOLS if pool._sqlite]:
+        pool._slots.acquire()
+        pool.close()
+
+
+def _after_fork_in_parent() -> None:
+    for pool in [pool for pool in _POOLS if pool._sqlite]:
+        pool._slots.release()
+
+
+def _after_fork_in_child() -> None:
+    for pool in _POOLS:
+        _INHERITED.extend(pool._idle)  # Closing them, or letting them be collected, would cut the parent off.
+        pool._idle, pool._slots = [], threading.Semaphore(1 if pool._sqlite else POOL)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+    )

@@ -1,0 +1,91 @@
+from django.db import migrations, models
+
+import celery_idem.django.models
+
+
+class Migration(migrations.Migration):
+    initial = True
+
+    dependencies = []
+
+    operations = [
+        migrations.CreateModel(
+            name="Hint",
+            fields=[
+                (
+                    "shelf",
+                    celery_idem.django.models.ExactField(max_length=640, primary_key=True, serialize=False),
+                ),
+                ("sent", models.BigIntegerField()),
+                ("seen", models.BigIntegerField()),
+                ("touched", models.BigIntegerField()),
+                ("pace", models.BigIntegerField()),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Job",
+            fields=[
+                (
+                    "id",
+                    celery_idem.django.models.ExactField(max_length=32, primary_key=True, serialize=False),
+                ),
+                ("version", celery_idem.django.models.ExactField(max_length=16)),
+                ("shelf", celery_idem.django.models.ExactField(max_length=640)),
+                ("due", models.BigIntegerField()),
+                ("token", celery_idem.django.models.ExactField(max_length=32)),
+                ("pending", models.IntegerField()),
+                ("succeeded", models.IntegerField()),
+                ("failed", models.IntegerField()),
+                ("cancelled", models.IntegerField()),
+                ("duplicates", models.BigIntegerField()),
+                ("data", celery_idem.django.models.DataField()),
+            ],
+            options={
+                "verbose_name": "job",
+                "verbose_name_plural": "jobs",
+                "permissions": [("act_on_job", "Can retry, revoke, resolve, forget and pause jobs")],
+                "default_permissions": ("view",),
+                "indexes": [models.Index(fields=["shelf", "due"], name="celery_idem_job_shelf")],
+            },
+        ),
+        migrations.CreateModel(
+            name="Outbox",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("sender", celery_idem.django.models.ExactField(max_length=16)),
+                ("entry", celery_idem.django.models.DataField()),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [models.Index(fields=["sender", "id"], name="celery_idem_outbox_sender")],
+            },
+        ),
+        migrations.CreateModel(
+            name="Part",
+            fields=[
+                (
+                    "pk",
+                    models.CompositePrimaryKey(
+                        "owner", "name", blank=True, editable=False, primary_key=True, serialize=False
+                    ),
+                ),
+                ("owner", celery_idem.django.models.ExactField(max_length=32)),
+                ("name", celery_idem.django.models.ExactField(max_length=32)),
+                ("tag", celery_idem.django.models.ExactField(max_length=8)),
+                ("place", models.BigIntegerField()),
+                ("data", celery_idem.django.models.DataField()),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [models.Index(fields=["owner", "tag", "place"], name="celery_idem_part_tag")],
+            },
+        ),
+    ]

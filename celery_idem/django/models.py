@@ -1,0 +1,77 @@
+"""The tables. The store reads and writes them in SQL; see stores/__init__.py for what they hold."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+
+class ExactField(models.CharField):  # type: ignore[type-arg]
+    """ASCII text that is compared byte by byte, whatever the database's default collation."""
+
+    def db_type(self, connection: Any) -> str:
+        collation = {"mysql": " CHARACTER SET ascii COLLATE ascii_bin", "postgresql": ' COLLATE "C"'}
+        return f"varchar({self.max_length}){collation.get(connection.vendor, '')}"
+
+
+class DataField(models.TextField):  # type: ignore[type-arg]
+    """Any text, whatever the database's default character set."""
+
+    def db_type(self, connection: Any) -> str:
+        return "longtext CHARACTER SET utf8mb4" if connection.vendor == "mysql" else "text"
+
+
+class Job(models.Model):
+    id = ExactField(primary_key=True, max_length=32)
+    version = ExactField(max_length=16)
+    shelf = ExactField(max_length=640)
+    due = models.BigIntegerField()
+    token = ExactField(max_length=32)
+    pending = models.IntegerField()
+    succeeded = models.IntegerField()
+    failed = models.IntegerField()
+    cancelled = models.IntegerField()
+    duplicates = models.BigIntegerField()
+    data = DataField()
+
+    class Meta:
+        indexes = [models.Index(fields=["shelf", "due"], name="celery_idem_job_shelf")]
+        default_permissions = ("view",)
+        permissions = [("act_on_job", _("Can retry, revoke, resolve, forget and pause jobs"))]
+        verbose_name = _("job")
+        verbose_name_plural = _("jobs")
+
+
+class Part(models.Model):
+    pk = models.CompositePrimaryKey("owner", "name")
+    owner = ExactField(max_length=32)
+    name = ExactField(max_length=32)
+    tag = ExactField(max_length=8)
+    place = models.BigIntegerField()
+    data = DataField()
+
+    class Meta:
+        indexes = [models.Index(fields=["owner", "tag", "place"], name="celery_idem_part_tag")]
+        default_permissions = ()
+
+
+class Hint(models.Model):
+    shelf = ExactField(primary_key=True, max_length=640)
+    sent = models.BigIntegerField()
+    seen = models.BigIntegerField()
+    touched = models.BigIntegerField()
+    pace = models.BigIntegerField()
+
+    class Meta:
+        default_permissions = ()
+
+
+class Outbox(models.Model):
+    sender = ExactField(max_length=16)
+    entry = DataField()
+
+    class Meta:
+        indexes = [models.Index(fields=["sender", "id"], name="celery_idem_outbox_sender")]
+        default_permissions = ()

@@ -1,0 +1,237 @@
+"""One app's store, clock and threads, and the loop through which every change is committed."""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
+from typing import Any, Generic, TypeVar
+
+from celery import Celery, current_app
+from celery.exceptions import NotRegistered, SoftTimeLimitExceeded
+from msgspec.structs import replace
+
+from . import codec, orders, signals
+from .clock import Clock
+from .conf import Settings
+from .errors import ConfigError, StoreBusy, StoreUnavailable
+from .leases import Leases
+from .machine import upkeep
+from .machine.txn import Moved, Txn, World
+from .record import SECOND, Failure, Phase, Record
+from .retry import jitter
+from .stores import Change, Reply, Store
+from .transactions import Transactions
+from .waker import Waker
+
+log = logging.getLogger("celery_idem")
+T = TypeVar("T")
+
+# While an `atomic` task records itself: the store, on the connection of its transaction.
+joined: ContextVar[Store | None] = ContextVar("joined", default=None)
+# While jobs run in the caller (eager mode): the ids of those that are left to run.
+local_jobs: ContextVar[list[str] | None] = ContextVar("local_jobs", default=None)
+
+_creating = threading.RLock()
+_NEWS = {
+    "merged": (signals.job_merged, logging.INFO, "%s already exists; the call was merged into it%s"),
+    "retried": (signals.job_retried, logging.INFO, "%s will be retried after %s"),
+    "failed": (signals.job_failed, logging.WARNING, "%s failed with %s"),
+    "recovered": (signals.job_recovered, logging.WARNING, "%s was interrupted and will run again: %s"),
+}
+
+
+@dataclass
+class Done(Generic[T]):
+    """A committed decision."""
+
+    value: T
+    written: list[Record] = field(default_factory=list)
+    claimed: Record | None = None
+    unfinished: list[str] = field(default_factory=list)  # Flows and gates that can go further at once.
+
+
+class Engine:
+    def __init__(self, app: Celery, settings: Settings, store: Store | None = None) -> None:
+        self.app = app
+        self.settings = settings
+        self.transactions = _transactions(self)
+        self.store = store or self._open_store()
+        self.clock = Clock(self.store.time)
+        self.leases = Leases(self.store, self.clock, settings.lease)
+        self.waker = Waker(app, self.store, self.clock, settings.lease, self.tend)
+        self.plans = orders.Plans(app, settings)
+        # The test fixture replaces these two: how `Job.get` waits, and a moment at which to crash.
+        self.sleep: Callable[[float], None] = time.sleep
+        self.before_record: Callable[[str], None] = lambda task: None
+        self._world = World(self.store, settings, self.plans.bind, self._join_results)
+        self._verified = False
+
+    @staticmethod
+    def of(app: Celery | None = None) -> "Engine":
+        state = vars(app or current_app._get_current_object())
+        if "idem_engine" not in state:
+            with _creating:
+                if "idem_engine" not in state:
+                    app = app or current_app._get_current_object()
+                    state["idem_engine"] = Engine(app, Settings.parse(app.conf.get("idem")))
+        engine: Engine = state["idem_engine"]
+        return engine
+
+    def _open_store(self) -> Store:
+        if self.settings.store == "django":
+            return self.transactions.open_store()
+        try:
+            from .stores.redis import RedisStore
+        except ModuleNotFoundError as error:
+            raise ConfigError('A Redis store needs the package\'s extra: "celery-idem[redis]"') from error
+        return RedisStore(self.settings.store, self.settings.prefix)
+
+    def verify(self) -> None:
+        self.store.verify()
+        self._verified = True
+
+    def decode(self, text: str) -> Any:
+        return codec.loads(text, self.app.conf.accept_content if text[0] == codec.OTHER_FORMAT else ())
+
+    def _join_results(self, results: Sequence[str]) -> str:
+        return codec.join_results(results, self.app.conf.result_serializer, self.app.conf.accept_content)
+
+    def read(self, id: str) -> Record | None:
+        row = (joined.get() or self.store).read([id]).get(id)
+        return Record.load(row) if row else None
+
+    def transact(
+        self,
+        decide: Callable[[Txn], T],
+        cached: Iterable[Record] = (),
+        *,
+        last: Callable[[Txn], None] | None = None,
+        wait: bool = True,
+        follow: bool = True,
+    ) -> Done[T]:
+        """Decide, commit, and decide again on what the store really holds until the commit goes through.
+
+        `cached` records save a read, and may be out of date. `last` sees the flows advanced. Without `wait`, a
+        lock raises StoreBusy. Without `follow`, the caller sees to the result's `unfinished`.
+        """
+        if not self._verified:
+            self.verify()
+        inside = joined.get()
+        world = self._world._replace(store=inside) if inside else self._world
+        known: dict[str, Record | None] = {record.id: record for record in cached}
+        unsure = set(known)
+        stuck: dict[str, Failure | None] = {}
+        deadline, tries, lost_parts = time.monotonic() + self.settings.lease, 0, 0
+        while True:
+            tx = Txn(world, self.clock.now(), known, unsure)
+            tx.guessing, tries = not tries, tries + 1
+            try:
+                value = decide(tx)
+                upkeep.advance_stirred(tx, stuck)
+                if last:
+                    last(tx)
+                change = tx.change()
+                reply = world.store.commit(change) if change else Reply()
+            except (upkeep.Stuck, Moved) as error:
+                lost_parts += 1
+                if lost_parts < 3:  # Reads are not one snapshot, so the first errors may only be a race.
+                    known, unsure = {}, set()
+                elif isinstance(error, upkeep.Stuck):
+                    stuck[error.flow.id] = _reason(error)
+                else:
+                    raise
+                continue
+            except StoreBusy:
+                if not wait or time.monotonic() > deadline:
+                    raise
+                time.sleep(jitter(0, 0.02))
+                continue
+            except StoreUnavailable:
+                self.clock.doubt()
+                raise
+            if not change or reply.conflicts is None or _has_landed(change, reply):
+                return self._committed(tx, value, change, reply, follow)
+            known.update({id: Record.load(row) if row else None for id, row in reply.conflicts.items()})
+            unsure.difference_update(reply.conflicts)
+            if tries > 3:
+                time.sleep(jitter(0, min(tries, 50) / 2000))
+
+    def _committed(self, tx: Txn, value: T, change: Change | None, reply: Reply, follow: bool) -> Done[T]:
+        done = Done(value, tx.written(), reply.claimed and Record.load(reply.claimed), list(reply.drained))
+        for record in done.written:
+            record.version = change.version if change else ""
+            if record.due <= tx.now and record.phase in (Phase.PARKED, Phase.UPKEEP):
+                done.unfinished.append(record.id)
+        if joined.get():
+            self.transactions.after_commit(partial(self._announce, tx, done, True))
+        else:
+            self._announce(tx, done, follow)
+        return done
+
+    def _announce(self, tx: Txn, done: Done[T], follow: bool) -> None:
+        """What follows a commit. The sweeper makes up for all of it but the signals, should this process die."""
+        for name, record, error in tx.news:
+            signal, level, message = _NEWS[name]
+            log.log(level, message, record, error or "", extra={"job_id": record.id})
+            if signal.receivers:
+                details = {"error": codec.load_error(error)} if error else {}
+                signal.send(sender=record.task, job_id=record.id, **details)
+        local = local_jobs.get()
+        for record in done.written:
+            if local is not None:
+                if record.phase in (Phase.READY, Phase.HELD, Phase.LATER, Phase.BACKOFF):
+                    local.append(record.id)
+            elif record.phase is Phase.READY:
+                self.waker.poke(record.lane)
+            elif tx.now < record.due < tx.now + SECOND and record.phase is not Phase.RUNNING:
+                self.waker.remind(record.id, (record.due - tx.now) / SECOND)
+        if follow and done.unfinished:
+            try:
+                self.tend(done.unfinished)
+            except StoreUnavailable as error:
+                log.warning("Leaving a flow to the sweeper: %s", error)
+
+    def tend(self, ids: Sequence[str]) -> None:
+        """Do what is due for these records, and all that follows from it."""
+        queue = list(ids)
+        while queue:
+            queue += self.transact(partial(upkeep.tend, id=queue.pop()), follow=False).unfinished
+
+    def patiently(self, attempt: Callable[[], T]) -> T:
+        """Keep trying through an outage. For work that has been done, and only needs recording."""
+        pause = 0.05
+        while True:
+            try:
+                return attempt()
+            except (StoreUnavailable, SoftTimeLimitExceeded) as error:
+                self.store.resends += 1
+                log.warning("Waiting for the store: %s", error)
+                time.sleep(pause)
+                pause = min(pause * 2, 0.5)
+
+
+def _has_landed(change: Change, reply: Reply) -> bool:
+    """The commit was sent twice, and conflicts with itself."""
+    return any(row and row.version == change.version for row in (reply.conflicts or {}).values())
+
+
+def _reason(stuck: upkeep.Stuck) -> Failure | None:
+    cause = stuck.__cause__
+    assert cause
+    if isinstance(cause, NotRegistered | SoftTimeLimitExceeded):
+        log.warning("%s waits for a worker that knows its next task: %r", stuck.flow, cause)
+        return None
+    return replace(codec.dump_error(cause), args="")
+
+
+def _transactions(engine: Engine) -> Transactions:
+    django = sys.modules.get("django.conf")
+    if engine.settings.store == "django" or (django and django.settings.configured):
+        aware: Transactions = import_module("celery_idem.django.transactions").DjangoTransactions(engine)
+        return aware
+    return Transactions()

@@ -1,0 +1,80 @@
+"""Every exception that the library raises or understands."""
+
+from datetime import timedelta
+
+
+class IdemError(Exception):
+    """The base of this library's errors."""
+
+
+class ConfigError(IdemError, ValueError):
+    """A setting or a task's option is wrong."""
+
+
+class BadArguments(IdemError, TypeError, ValueError):
+    """A call cannot become a job: it does not fit the task, has no key, cannot be stored or is too large."""
+
+
+class StoreUnavailable(IdemError):
+    """The store cannot be reached, or refuses writes."""
+
+
+class StoreBusy(StoreUnavailable):
+    """Another database transaction holds a lock on the job. Nothing was written."""
+
+
+class JobNotFound(IdemError, LookupError):
+    """No job has this id: it was never sent, was rolled back, or has been forgotten."""
+
+
+class KeyConflict(IdemError):
+    """A key was used again for other work."""
+
+
+class InProgress(IdemError):
+    """The job is running somewhere else."""
+
+
+class Cancelled(IdemError):
+    """The job was revoked."""
+
+
+class OutcomeUnknown(IdemError):
+    """The body was interrupted, and a person must decide whether it had its effect."""
+
+
+class ResultUnavailable(IdemError):
+    """The job succeeded, but its result could not be stored or read."""
+
+
+class FlowError(IdemError):
+    """A flow failed for a reason of its own, or could not undo all its steps."""
+
+
+class Deadlock(IdemError):
+    """Jobs would wait for each other for ever."""
+
+
+class DamagedRecord(IdemError):
+    """A stored job is corrupt, or was written by a newer release."""
+
+
+class Snooze(IdemError):
+    """Raise this in a task to run it again after a delay, without using an attempt."""
+
+    def __init__(self, seconds: float | timedelta) -> None:
+        super().__init__(seconds)
+        self.seconds = to_seconds(seconds, "Snooze")
+
+
+def to_seconds(value: object, name: str, least: float = 0) -> float:
+    """Check a duration that a user gave, as seconds or a timedelta."""
+    number = value.total_seconds() if isinstance(value, timedelta) else value
+    # The upper bound keeps every due time below the one that stands for "never".
+    if (
+        isinstance(number, bool)
+        or not isinstance(number, int | float)
+        or not least <= number <= 50 * 365 * 86400
+    ):
+        raise ConfigError(f"{name} must be seconds or a timedelta, from {least} s to 50 years, not {value!r}")
+    return number

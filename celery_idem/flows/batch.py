@@ -1,0 +1,145 @@
+"""`Batch`: a group that is filled as a stream."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from types import TracebackType
+from typing import Any
+
+from celery import Celery
+
+from ..engine import Engine
+from ..errors import IdemError, InProgress
+from ..job import Job
+from ..keys import chosen_key, digest, nonce
+from ..machine import groups, jobs, runs
+from ..machine.groups import Feed
+from ..machine.txn import Txn
+from ..record import Kind, Lane, Order, Record
+from ..send import Entry, chunks, defer, mark_own_key
+from ..worker.current import Calls, numbering, running
+from ..worker.direct import lease
+from ..worker.eager import eagerly
+from ..worker.recovery import reclaim_for_caller
+from ..worker.run import Run
+from .canvas import Compiler, Flow, app_of
+
+
+class OpenBatch:
+    """A batch that can be added to. A running member gets one from `current_job().batch`."""
+
+    def __init__(self, engine: Engine, order: Order) -> None:
+        self._engine, self._order = engine, order
+        self._compiler = Compiler(engine, numbering())
+        self._token = ""
+        self.job: Job[Any] = Job(engine, order.id, sent=order)
+
+    def add(self, members: Any) -> None:
+        """Add a signature, a flow, or any iterable of them. They start at once; an iterable is much faster."""
+        if isinstance(members, dict | Flow) or not isinstance(members, Iterable):
+            members = [members]
+        for chunk in chunks(map(self._compiler.order, members)):
+            for order in chunk:
+                mark_own_key(order)
+            self._feed(Feed(self._order, adds=tuple(chunk)))
+
+    def _feed(self, step: Feed) -> Record | None:
+        engine, run = self._engine, running.get()
+
+        def decide(tx: Txn) -> Record:
+            tx.new_work = bool(step.adds)
+            if run and not runs.holding(tx, run.job):
+                raise InProgress(f"{run.job} has lost its lease, so it can no longer change a batch")
+            return groups.feed(tx, step, self._token)
+
+        if engine.transactions.is_open():
+            in_outbox = defer(engine, Entry(feed=step))
+            if step.opens:
+                self.job = Job(engine, self._order.id, sent=self._order, in_outbox=in_outbox)
+            return None
+        engine.transactions.flush()  # What this thread added in a transaction comes before a close.
+        with eagerly(engine):
+            return engine.transact(decide).value
+
+
+class Batch(OpenBatch):
+    """Use it in a `with` block. Each callback runs at most once, with the batch's status as first argument."""
+
+    def __init__(
+        self,
+        key: Any = None,
+        *,
+        on_success: Any = None,
+        on_complete: Any = None,
+        on_failure: Any = None,
+        app: Celery | None = None,
+    ) -> None:
+        callbacks = {"on_success": on_success, "on_complete": on_complete, "on_failure": on_failure}
+        run = running.get()
+        engine = Engine.of(app or app_of(on_success or on_complete or on_failure) or (run and run.engine.app))
+        hooks = Compiler(engine, numbering()).hooks(**callbacks)
+        if key is None:
+            # In a job, this is the same on each attempt: the nth block with these callbacks.
+            name = numbering()(digest("batch", *(name + hook.id for name, hook in (hooks or {}).items())))
+        else:
+            name = chosen_key(key, "a batch")
+        order = Order(id=digest("batch", name), lane=str(Lane(Kind.BATCH.task)), kind=Kind.BATCH, hooks=hooks)
+        super().__init__(engine, order)
+        self._block: ExitStack | None = None
+
+    def __enter__(self) -> "Batch":
+        engine, run = self._engine, running.get()
+        if self._block:
+            raise InProgress("This batch is already open")
+        self._order.stamp = nonce()
+        if run:
+            run.opened_batch = True
+        with ExitStack() as block:
+            found = engine.read(self._order.id)
+            if engine.transactions.is_open():
+                # The block reaches the store after the commit, under a lease named by its stamp.
+                self._token = ""
+            else:
+                self._token = block.enter_context(lease(engine))
+                if found:
+                    reclaim_for_caller(engine, found)
+            batch = self._feed(Feed(self._order, opens=True, opener=run.job.id if run else "")) or found
+            self._compiler = Compiler(engine, Calls(batch.run if batch else self._order.stamp))
+            self._block = block.pop_all()
+        return self
+
+    def add(self, members: Any) -> None:
+        if not self._block:
+            raise IdemError("A batch is filled inside its `with` block, or through current_job().batch")
+        super().add(members)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        assert self._block
+        block, self._block = self._block, None
+        # After an error, the batch is not closed whether or not this goes through. The error matters more.
+        with block, suppress(*([Exception] if error else [])):
+            self._feed(Feed(self._order, leaves=True, closes=not error))
+
+
+class CurrentJob(Job[Any]):
+    """What `current_job()` returns."""
+
+    def __init__(self, run: Run) -> None:
+        job = run.job
+        super().__init__(run.engine, job.id, job)
+        self._job = job
+        self.attempt = job.attempts + 1
+        self.idempotency_key = digest(job.id, job.effect or job.run)
+
+    @cached_property
+    def batch(self) -> OpenBatch | None:
+        """The batch that this job, or the flow that it is in, is a member of."""
+
+        def nearest(tx: Txn) -> str | None:
+            above = jobs.ancestors(tx, tx.get(self._job.id) or self._job, open_only=True)
+            return next((flow.id for flow in above if flow.kind is Kind.BATCH), None)
+
+        id = self._engine.transact(nearest).value
+        return OpenBatch(self._engine, Order(id=id)) if id else None

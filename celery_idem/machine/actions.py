@@ -1,0 +1,81 @@
+"""What a person can do to a job. Each returns whether it changed anything, and none frees a running key."""
+
+from ..errors import Cancelled, InProgress
+from ..record import ENDED, Failure, Kind, Phase, Record
+from . import gates, jobs
+from .txn import Txn
+
+
+def retry(tx: Txn, job: Record) -> bool:
+    """Run a failed or cancelled job again, end a wait for a retry or a countdown, or resume a flow."""
+    if job.phase in (Phase.LATER, Phase.BACKOFF):
+        jobs.schedule(tx, job, tx.now)
+    elif job.phase in (Phase.FAILED, Phase.CANCELLED):
+        # If earlier steps have been undone, they have to run again first.
+        undo = any(waiter.position < 0 for waiter in job.waiters)
+        undone = [flow for flow in jobs.ancestors(tx, job, open_only=False) if flow.undone and not undo]
+        job.sent = job.sent or not job.waiters
+        if undone and job.unknown:
+            job.error = None
+            tx.save(job)
+        for record in undone or [job]:
+            jobs.revive(tx, record, force=True)
+    elif job.kind is not Kind.TASK and job.phase in (Phase.PARKED, Phase.RUNNING):
+        jobs.resume(tx, job, force=True)
+    else:
+        return False
+    return True
+
+
+def revoke(tx: Txn, job: Record) -> bool:
+    """Stop a job from running. A body that has begun runs to its end, and is not tried again."""
+    if job.phase in (Phase.SUCCEEDED, Phase.CANCELLED) or job.revoked or job.kind is Kind.UNDO:
+        return False
+    if job.kind is Kind.RELAY and job.cursor and not job.counts.open:
+        return False  # Its job has ended, and the canvas has to hear how.
+    job.revoked, job.again = True, None
+    tx.save(job)
+    if job.phase is Phase.FAILED:
+        jobs.reopen(tx, job)
+    if job.kind is not Kind.TASK:
+        job.resuming, job.restart = None, False
+        jobs.park(tx, job)
+    elif job.phase is not Phase.RUNNING:
+        job.error = Failure.of(Cancelled, f"{job} was revoked")
+        jobs.end(tx, job, Phase.CANCELLED)
+    return True
+
+
+def resolve(tx: Txn, job: Record, result: str) -> bool:
+    """Declare a job done."""
+    if job.phase is Phase.SUCCEEDED:
+        return False
+    _refuse_if_busy(job)
+    jobs.reopen(tx, job)
+    job.damaged = ""
+    job.run = job.run or job.id
+    jobs.succeed(tx, job, result)
+    return True
+
+
+def forget(tx: Txn, job: Record) -> bool:
+    """Delete a job, so that its key can run again. Flows that await it see it cancelled."""
+    _refuse_if_busy(job)
+    if job.phase not in ENDED:
+        job.again, job.error = None, Failure.of(Cancelled, f"{job} was forgotten")
+        jobs.end(tx, job, Phase.CANCELLED)
+    tx.delete(job.id)
+    return True
+
+
+def _refuse_if_busy(job: Record) -> None:
+    if job.phase is Phase.RUNNING or job.counts.open:
+        raise InProgress(f"{job} is still running. Revoke it, and wait until it has ended.")
+
+
+def set_paused(tx: Txn, task: str, paused: bool) -> None:
+    id = gates.pause_id(task)
+    if paused and not tx.get(id):
+        tx.system(id, Kind.GATE, Phase.FLAG, task)
+    elif not paused and tx.get(id):
+        tx.delete(id)

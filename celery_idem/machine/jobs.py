@@ -1,0 +1,377 @@
+"""How a job is sent, merged, awaited, resumed and ended."""
+
+from collections.abc import Iterator
+from math import ceil
+
+from msgspec.structs import astuple, replace
+
+from ..errors import DamagedRecord, Deadlock, JobNotFound, KeyConflict
+from ..keys import digest, nonce
+from ..record import (
+    ENDED,
+    FAILURE,
+    FOREVER,
+    PENDING,
+    SECOND,
+    SUCCESS,
+    Call,
+    Failure,
+    Kind,
+    Lane,
+    Member,
+    Order,
+    Phase,
+    Record,
+    Waiter,
+    encode,
+    load_member,
+)
+from ..stores import NEVER, Counts, Part
+from . import gates
+from .txn import Txn
+
+READABLE = 600  # Seconds for which even a forgotten job's result can be read.
+INLINE_STEPS = 4000
+GROUP_PAGE = 250
+_CALL = Call.__struct_fields__
+_DUPLICATE = Counts(duplicates=1)
+
+
+def submit(tx: Txn, order: Order, waiter: Waiter | None = None, force: bool = False) -> tuple[Record, bool]:
+    """Make sure that the order's job runs, or has. Returns it, and whether the order was merged into it."""
+    job = current(tx, order)
+    if job and waiter and job.phase is not Phase.SUCCEEDED and not _needs_another_run(job, order):
+        _refuse_cycle(tx, job, waiter)
+    merged = False
+    if job is None:
+        job = create(tx, order)
+        job.owner = waiter.run if waiter and order.undo else ""
+        start(tx, job, order)
+    elif order.stamp and order.stamp in (job.run, job.stamp, job.again and job.again.stamp):
+        pass  # The same request, delivered twice.
+    elif (job.phase is Phase.FAILED and not job.unknown) or (job.phase is Phase.CANCELLED and force):
+        revive(tx, job, order, force)
+    else:
+        merged = _merge(tx, job, order, force)
+    rely(tx, job, waiter)
+    if waiter:
+        attach(
+            tx,
+            job,
+            replace(waiter, next_run=True) if job.again and _needs_another_run(job, order) else waiter,
+        )
+    elif not job.sent and job.phase not in ENDED:
+        job.sent = True
+        tx.save(job)
+    if merged and not waiter:
+        tx.add(job.id, _DUPLICATE)
+        tx.tell("merged", job)
+    return job, merged
+
+
+def current(tx: Txn, order: Order) -> Record | None:
+    """The record that the order's key still remembers."""
+    job = tx.get(order.id, guess=bool(order.lane))
+    if job and job.damaged:
+        raise DamagedRecord(job.error and job.error.message)
+    if not order.lane:
+        if not job:
+            raise JobNotFound(f"Job {order.id} has been forgotten")
+        return job
+    if not job or (_is_spent(tx, job, order) and order.stamp not in (job.run, job.stamp or job.run)):
+        return None
+    if order.fingerprint != job.fingerprint and job.kind is not Kind.UNDO:
+        raise KeyConflict(f"{job} has this idempotency key with other arguments. Use a new key for new work.")
+    return job
+
+
+def _is_spent(tx: Txn, job: Record, order: Order) -> bool:
+    if job.phase is not Phase.SUCCEEDED and job.phase is not Phase.CANCELLED:
+        return False
+    if order.cause and order.cause != job.cause and (job.cause or job.due < order.since):
+        return True  # It undid another run.
+    if order.outdates == job.run and job.phase is Phase.SUCCEEDED:
+        return True
+    return job.ttl == 0 or (job.ttl != FOREVER and job.due + job.ttl * SECOND <= tx.now)
+
+
+def _needs_another_run(job: Record, order: Order) -> bool:
+    if job.kind is Kind.UNDO:
+        return True
+    begun = job.phase is Phase.RUNNING or (job.phase is Phase.PARKED and order.kind is Kind.TASK)
+    return begun and (order.ttl == 0 or order.outdates == job.run)
+
+
+def rely(tx: Txn, job: Record, waiter: Waiter | None = None) -> None:
+    """Once someone other than its chain has asked for a step, it is never undone."""
+    if job.owner and not (waiter and waiter.run == job.owner):
+        job.owner = ""
+        tx.save(job)
+
+
+def create(tx: Txn, order: Order) -> Record:
+    old = tx.get(order.id, guess=True)
+    job = tx.create(
+        Record(*astuple(order)[: len(_CALL)], id=order.id, lane=order.lane, run=order.stamp or nonce())
+    )
+    if old and old.phase is Phase.CANCELLED:
+        job.effect = old.effect or old.run  # No success has been forgotten.
+    job.args = tx.stash(job, "args", order.args)
+    if order.kind is not Kind.TASK:
+        give_steps(tx, job, order.steps)
+    return job
+
+
+def give_steps(tx: Txn, flow: Record, steps: tuple[Order, ...]) -> None:
+    flow.size, flow.has_parts = len(steps), True
+    flow.undos = tuple(position for position, step in enumerate(steps) if step.undo)
+    if len(steps) < 50 and len(encode(steps)) <= INLINE_STEPS:
+        flow.steps = steps
+        return
+    size = page_size(flow)
+    for first in range(0, len(steps), size):
+        tx.put(Part(flow.run, f"steps{first}", "", 0, encode(steps[first : first + size])))
+
+
+def page_size(flow: Record) -> int:
+    return 1 if flow.kind is Kind.CHAIN else GROUP_PAGE
+
+
+def start(tx: Txn, job: Record, order: Order) -> None:
+    job.expires = _expiry(tx, order)
+    if order.error:
+        fail(tx, job, order.error)
+    else:
+        schedule(tx, job, due_time(tx, order))
+
+
+def due_time(tx: Txn, order: Order) -> int:
+    return order.at or tx.now + round(order.delay * SECOND)
+
+
+def _expiry(tx: Txn, order: Order) -> int:
+    return order.expires_at if order.expires_in is None else tx.now + round(order.expires_in * SECOND)
+
+
+def schedule(tx: Txn, job: Record, due: int, phase: Phase = Phase.LATER) -> None:
+    job.token = ""
+    tx.save(job)
+    if due > tx.now:
+        job.phase, job.due = phase, due
+    elif job.kind is Kind.TASK:
+        gates.enter(tx, job)
+    else:
+        park(tx, job)
+
+
+def park(tx: Txn, flow: Record) -> None:
+    flow.phase, flow.due, flow.token = Phase.PARKED, NEVER + tx.now, ""
+    tx.save(flow)
+    tx.stir(flow.id)
+
+
+def _merge(tx: Txn, job: Record, order: Order, force: bool) -> bool:
+    if job.phase in ENDED:
+        return True
+    due = due_time(tx, order)
+    if job.phase is Phase.PARKED and (job.counts.failed or job.kind is Kind.UNDO or force):
+        resume(tx, job, force)
+    if _needs_another_run(job, order) and order.lane:
+        first = job.again
+        job.again = replace(first or order, at=min(first.at, due) if first else due)
+        tx.save(job)
+        return first is not None
+    if job.phase is Phase.LATER and due < job.due:
+        schedule(tx, job, due)
+    if job.expires and not 0 < (expires := _expiry(tx, order)) <= job.expires:
+        job.expires = expires
+        tx.save(job)
+    return True
+
+
+def revive(tx: Txn, job: Record, order: Order | None = None, force: bool = False) -> None:
+    """Give a failed job fresh attempts, and the order's arguments if there is one."""
+    job.stamp = order.stamp if order else ""
+    if job.kind is not Kind.TASK:
+        resume(tx, job, force)
+        return
+    reset(tx, job, order)
+    start(tx, job, order or Order())
+
+
+def reset(tx: Txn, job: Record, order: Order | None) -> None:
+    if order and order.lane:
+        for name in (*_CALL, "lane"):
+            setattr(job, name, getattr(order, name))
+        job.args = tx.stash(job, "args", order.args)
+    job.attempts = job.crashes = 0
+    job.error, job.revoked = None, False
+    reopen(tx, job)
+
+
+def resume(tx: Txn, flow: Record, force: bool) -> None:
+    """Have a flow send its failed members again; with `force`, its cancelled ones too."""
+    if flow.revoked and not force:
+        return
+    flow.resuming, flow.forced, flow.revoked, flow.revoking = -1, force, False, -1
+    tx.save(flow)
+    if flow.phase is not Phase.RUNNING:
+        reopen(tx, flow)
+        park(tx, flow)
+
+
+def reopen(tx: Txn, job: Record) -> None:
+    """The job is about to run again, so the flows that saw it fail wait for it again."""
+    waiters, job.waiters = job.waiters, tuple(waiter for waiter in job.waiters if waiter.state == PENDING)
+    for waiter in waiters:
+        flow = tx.get(waiter.flow) if waiter.state != PENDING else None
+        if not flow or flow.run != waiter.run or flow.kind is Kind.RELAY:
+            continue
+        if waiter.position >= 0 and (flow.revoked or flow.undone):
+            continue
+        part = tx.part(flow, waiter.name)
+        member = load_member(part.data) if part else None
+        if (
+            part
+            and member
+            and (member.tail or member.job) == job.id
+            and member.state not in (PENDING, SUCCESS)
+        ):
+            job.waiters += (_mark_open(tx, job, replace(waiter, state=part.tag)),)
+            tx.save(flow)
+            if flow.phase in ENDED:
+                reopen(tx, flow)
+                park(tx, flow)
+
+
+def mark(tx: Txn, waiter: Waiter, member: Member) -> Waiter:
+    """Write a flow's copy of a member's state."""
+    tag = member.state if waiter.position >= 0 or member.state == PENDING else ""
+    tx.put(Part(waiter.run, waiter.name, tag, waiter.position, encode(member)), waiter.flow, waiter.state)
+    return replace(waiter, state=tag)
+
+
+def _mark_open(tx: Txn, job: Record, waiter: Waiter) -> Waiter:
+    return mark(tx, waiter, Member(PENDING, waiter.stands_for or job.id, tail=waiter.stands_for and job.id))
+
+
+def wait_for(tx: Txn, flow: Record, order: Order, name: str, position: int, was: str = "") -> None:
+    """Send a flow's member. One that cannot be sent counts as failed."""
+    _submit_member(tx, order, Waiter(flow.id, flow.run, flow.kind, name, position, was), flow.forced)
+    tx.save(flow)
+
+
+def _submit_member(tx: Txn, order: Order, waiter: Waiter, force: bool) -> None:
+    try:
+        submit(tx, order, waiter, force)
+    except (KeyConflict, Deadlock, DamagedRecord, JobNotFound) as error:
+        failure = Failure.of(type(error), str(error))
+        mark(tx, waiter, Member(FAILURE, waiter.stands_for or order.id, error=failure))
+        tx.stir(waiter.flow)
+
+
+def attach(tx: Txn, job: Record, waiter: Waiter) -> None:
+    if job.phase is Phase.SUCCEEDED:
+        _report(tx, job, waiter)
+        return
+    others = tuple(other for other in job.waiters if (other.run, other.name) != (waiter.run, waiter.name))
+    if job.phase in ENDED:
+        waiter = _report(tx, job, waiter)
+    else:
+        # Reviving the job may just have reopened this very part.
+        reopened = any(other.state == PENDING for other in set(job.waiters).difference(others))
+        waiter = _mark_open(tx, job, replace(waiter, state=PENDING) if reopened else waiter)
+    job.waiters = (*others, waiter)
+    tx.save(job)
+
+
+def ancestors(tx: Txn, record: Record, open_only: bool) -> Iterator[Record]:
+    """The flows that wait for a record, and those that wait for them, nearest first."""
+    seen, queue = {record.id}, [record]
+    for below in queue:
+        for waiter in below.waiters:
+            if waiter.flow not in seen and (waiter.state == PENDING or not open_only):
+                seen.add(waiter.flow)
+                if (flow := tx.get(waiter.flow)) and flow.run == waiter.run:
+                    queue.append(flow)
+                    yield flow
+
+
+def _refuse_cycle(tx: Txn, job: Record, waiter: Waiter) -> None:
+    if job.kind is not Kind.TASK and (flow := tx.get(waiter.flow)):
+        for above in (flow, *ancestors(tx, flow, open_only=True)):
+            tx.check(above.id)
+            if above.id == job.id:
+                raise Deadlock(f"{flow} and {job} would wait for each other for ever")
+
+
+def _report(tx: Txn, job: Record, waiter: Waiter, eager: bool = True) -> Waiter:
+    """Tell a flow how its member ended."""
+    member = Member(job.state, waiter.stands_for or job.id, job.task, ended=job.due)
+    member.run, member.tail = (job.cause, job.id) if waiter.stands_for else (job.run, "")
+    if job.phase is Phase.SUCCEEDED:
+        member.result, member.identity = tx.value(job, "result"), job.identity
+        if batches := [id for id in job.batches if (b := tx.get(id)) and b.phase is not Phase.SUCCEEDED]:
+            tail = Order(id=digest("tail", job.run), lane=str(Lane(Kind.TAIL.task)), kind=Kind.TAIL)
+            tail.args, tail.cause, tail.steps = member.result, job.run, tuple(Order(id=id) for id in batches)
+            flow = tx.get(waiter.flow)
+            _submit_member(tx, tail, replace(waiter, stands_for=job.id), bool(flow and flow.forced))
+            return waiter
+    elif job.error:
+        member.error = replace(job.error, traceback="") if waiter.kind is Kind.BATCH else job.error
+    # A group is left alone while members succeed, or they would all contend for its row. The store drains it.
+    alone = waiter.kind is Kind.GROUP or (waiter.kind is Kind.BATCH and job.phase is not Phase.FAILED)
+    if waiter.flow in tx.saved or (eager and not alone):
+        tx.stir(waiter.flow)
+    return mark(tx, waiter, member)
+
+
+def succeed(tx: Txn, job: Record, result: str, identity: str = "") -> None:
+    job.result, job.identity, job.error = tx.stash(job, "result", result), identity, None
+    end(tx, job, Phase.SUCCEEDED)
+
+
+def fail(tx: Txn, job: Record, error: Failure) -> None:
+    job.error = error
+    tx.tell("failed", job, error)
+    end(tx, job, Phase.FAILED)
+
+
+def end(tx: Txn, job: Record, phase: Phase) -> None:
+    gates.leave(tx, job)
+    job.phase, job.due, job.token, job.borrowed = phase, tx.tick(), "", 0
+    if phase is Phase.FAILED:
+        job.keep = FOREVER if job.unknown or job.damaged else max(1, ceil(tx.world.settings.keep_failed))
+    else:
+        job.keep = FOREVER if job.ttl == FOREVER else max(READABLE, ceil(job.ttl))
+    tx.save(job)
+    let_go_of_batches(tx, job)
+
+    again = None if job.unknown else job.again
+    later = [waiter for waiter in job.waiters if waiter.next_run and again]
+    present = [replace(waiter, next_run=False) for waiter in job.waiters if not (waiter.next_run and again)]
+    # A job that very many chains await advances a few here. The store drains the others.
+    told = [_report(tx, job, w, n < 16) if w.state == PENDING else w for n, w in enumerate(present)]
+    job.waiters = () if phase is Phase.SUCCEEDED else tuple(told)
+    if again:
+        run_again(tx, job, again, later)
+
+
+def run_again(tx: Txn, job: Record, order: Order, waiters: list[Waiter]) -> None:
+    job.again = None
+    if job.phase is Phase.FAILED:
+        revive(tx, job, order)
+    else:
+        job = create(tx, order)
+        job.owner = waiters[0].run if order.undo and len(waiters) == 1 else ""
+        start(tx, job, order)
+    job.sent = not job.owner
+    job.waiters += tuple(replace(waiter, next_run=False) for waiter in waiters)
+
+
+def let_go_of_batches(tx: Txn, job: Record) -> None:
+    """The job's body will not run again, so nobody will close the batches that it left open."""
+    for id in job.batches:
+        if (batch := tx.get(id)) and batch.opener == job.id and not batch.closed and batch.phase not in ENDED:
+            batch.opener = ""
+            park(tx, batch)

@@ -1,0 +1,114 @@
+"""What every kind of flow does with its members: read their steps, call them off, and end with them."""
+
+from msgspec.structs import replace
+
+from ..errors import Cancelled, DamagedRecord, KeyConflict
+from ..keys import digest
+from ..record import (
+    PENDING,
+    REVOKED,
+    Failure,
+    Member,
+    Order,
+    Phase,
+    Record,
+    encode,
+    load_member,
+    load_orders,
+)
+from ..stores import NEVER
+from . import actions, jobs
+from .txn import Moved, Txn
+
+STEP = 250  # Members handled in one commit.
+
+
+def member(tx: Txn, flow: Record, name: str | int) -> Member:
+    return load_member(_part(tx, flow, str(name)))
+
+
+def _part(tx: Txn, flow: Record, name: str) -> str:
+    if part := tx.part(flow, name):
+        return part.data
+    raise Moved(f"{flow} has lost its part {name!r}")
+
+
+def steps_from(tx: Txn, flow: Record, position: int) -> tuple[Order, ...]:
+    """The step at this position, and those stored with it that follow it."""
+    if flow.steps:
+        return flow.steps[position:]
+    offset = position % jobs.page_size(flow)
+    return load_orders(_part(tx, flow, f"steps{position - offset}"))[offset:]
+
+
+def fed(tx: Txn, flow: Record, step: Order) -> Order:
+    """A first step, completed with the result that its flow was given."""
+    return tx.world.bind(step, tx.value(flow, "args"), flow.identity) if step.partial else step
+
+
+def hurry(tx: Txn, flow: Record) -> None:
+    """The flow has more to do than fits one commit."""
+    tx.save(flow)
+    if flow.phase is Phase.PARKED:
+        flow.due = min(flow.due % NEVER, tx.now)
+
+
+def call_off(tx: Txn, flow: Record) -> bool:
+    """Revoke the next open members that nobody else wants, and let go of the others. True when all are done."""
+    parts = tx.tagged(flow, [PENDING], flow.revoking, STEP) if flow.counts.open else []
+    found = [load_member(part.data) for part in parts]
+    tx.load(member.tail or member.job for member in found)
+    for part, member in zip(parts, found, strict=True):
+        flow.revoking = part.position
+        tx.save(flow)
+        job = tx.get(member.tail or member.job)
+        mine = [w for w in job.waiters if (w.run, w.name) == (flow.run, part.name)] if job else []
+        if not job or not mine or mine[0].state != PENDING:
+            continue
+        others = any(waiter.state == PENDING and waiter.run != flow.run for waiter in job.waiters)
+        if job.sent or job.again or others or mine[0].next_run:
+            job.waiters = tuple(waiter for waiter in job.waiters if waiter not in mine)
+            tx.save(job)
+            jobs.mark(tx, mine[0], replace(member, state=REVOKED, task=job.task))
+        else:
+            actions.revoke(tx, job)
+    if len(parts) == STEP:
+        hurry(tx, flow)
+    return len(parts) < STEP
+
+
+def error_of(member: Member) -> Failure:
+    return member.error or Failure.of(Cancelled, f"{member.task}[{member.job}] was revoked")
+
+
+def fire(tx: Txn, flow: Record, name: str) -> None:
+    """Send one of a flow's callbacks, once."""
+    if flow.hooks and name in flow.hooks and name not in flow.fired:
+        flow.fired += (name,)
+        tx.save(flow)
+        hook = flow.hooks[name]
+        deliver(
+            tx, tx.world.bind(hook, encode(flow.status), digest(flow.run, name)) if hook.partial else hook
+        )
+
+
+def deliver(tx: Txn, order: Order) -> None:
+    """Submit an order whose sender can no longer be told of an error: that becomes a failed job instead."""
+    try:
+        jobs.submit(tx, order)
+    except (KeyConflict, DamagedRecord) as error:
+        id = digest("refused", order.id, order.fingerprint)
+        jobs.submit(tx, replace(order, id=id, error=Failure.of(type(error), str(error))))
+
+
+def give_up(tx: Txn, flow: Record, error: Failure) -> None:
+    if flow.revoked:
+        flow.error = error
+        jobs.end(tx, flow, Phase.CANCELLED)
+    else:
+        fire(tx, flow, "on_failure")
+        jobs.fail(tx, flow, error)
+
+
+def revocation(flow: Record) -> Failure:
+    return Failure.of(Cancelled, f"{flow} was revoked")

@@ -1,0 +1,167 @@
+"""How a run begins and ends. Every way out of a lease is here."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..errors import Cancelled, Deadlock, InProgress, OutcomeUnknown
+from ..keys import nonce
+from ..record import PENDING, SECOND, WAITING, Attempt, Failure, Gate, Kind, Order, Phase, Record
+from ..retry import jitter
+from . import gates, jobs
+from .txn import Txn
+
+CRASHES = 3
+HISTORY = 30
+
+
+class Outcome(Struct):
+    """What became of a body. `phase` is where the job goes: PARKED if it replaced itself."""
+
+    phase: Phase
+    result: str = ""
+    error: Failure | None = None
+    delay: float = 0
+    counts: bool = True  # It used an attempt.
+    no_effect: bool = False
+    order: Order | None = None  # The replacement, or the changed call of `self.retry()`.
+    took: int = 0
+    worker: str = ""
+
+
+def holding(tx: Txn, job: Record) -> Record | None:
+    """The job's record, if the run that `job` was claimed for still has the lease."""
+    record = tx.get(job.id)
+    return record if record and (record.token, record.run) == (job.token, job.run) else None
+
+
+def take(tx: Txn, job: Record, token: str) -> Record:
+    gates.leave(tx, job)
+    job.phase, job.token, job.due = Phase.RUNNING, token, tx.now + round(tx.world.settings.lease * SECOND)
+    tx.save(job)
+    return job
+
+
+def borrow(tx: Txn, order: Order, token: str) -> Record:
+    """A direct call. Returns the job under the caller's lease, or as it is if it must not run here."""
+    job = jobs.current(tx, order)
+    due = tx.now
+    if job is None:
+        job = jobs.create(tx, order)
+    elif job.phase is Phase.RUNNING and job.token == token:
+        raise Deadlock(f"{job} calls itself, so it would wait for ever. Send it with .delay() instead.")
+    elif job.kind is Kind.TASK and job.phase in WAITING:
+        due = max(job.due, due)
+    elif job.kind is Kind.TASK and job.phase is Phase.FAILED and not job.unknown:
+        jobs.reset(tx, job, order)
+        job.sent = False
+    else:
+        if job.kind is not Kind.TASK and job.phase is Phase.FAILED:
+            jobs.resume(tx, job, force=False)
+        jobs.rely(tx, job)
+        return job
+    job.borrowed, job.owner = due, ""
+    return take(tx, job, token)
+
+
+def refusal(job: Record) -> Exception:
+    """Why a direct call cannot run this job."""
+    if job.phase is Phase.CANCELLED:
+        return Cancelled(f"{job} was revoked. Retry or forget it to run it again.")
+    if job.unknown:
+        return OutcomeUnknown(f"{job} was interrupted and may have had its effect. Resolve or retry it.")
+    return InProgress(f"{job} is running somewhere else")
+
+
+def admit(tx: Txn, claimed: Record, limit: Gate | None) -> Record | None:
+    """Returns a claimed job if it may start: it has not expired, and its gate lets it."""
+    job = holding(tx, claimed)
+    if job and 0 < job.expires <= tx.now:
+        # Only these calls have lapsed. The key stays free for the next.
+        job.ttl, job.error = 0, Failure.of(Cancelled, f"{job} expired before it could start")
+        jobs.end(tx, job, Phase.CANCELLED)
+        return None
+    return job if job and (not limit or gates.admit(tx, job, limit)) else None
+
+
+def finish(tx: Txn, claimed: Record, outcome: Outcome) -> bool:
+    """Record a run's outcome, unless its lease was lost."""
+    job = holding(tx, claimed)
+    if not job:
+        return False
+    job.crashes = 0
+    if outcome.counts:
+        _note_attempt(tx, job, outcome.error, outcome.took, outcome.worker)
+    if outcome.no_effect:
+        job.effect = nonce()
+    if outcome.phase is Phase.SUCCEEDED:
+        jobs.succeed(tx, job, outcome.result)
+    elif outcome.phase is Phase.PARKED:
+        _replace(tx, job, outcome.order)
+    elif outcome.phase is Phase.CANCELLED:
+        job.error = outcome.error
+        jobs.end(tx, job, Phase.CANCELLED)
+    elif outcome.error and (
+        (outcome.phase is Phase.FAILED and not job.borrowed) or outcome.error.is_a(OutcomeUnknown)
+    ):
+        jobs.fail(tx, job, outcome.error)
+    else:
+        if order := outcome.order:
+            job.args, job.names, job.lane = tx.stash(job, "args", order.args), order.names, order.lane
+        _requeue(tx, job, outcome.error, outcome.delay, "retried")
+    return True
+
+
+def crash(tx: Txn, job: Record, error: Failure) -> None:
+    """The lease's holder is gone."""
+    if job.kind is Kind.BATCH:
+        jobs.park(tx, job)
+        return
+    job.crashes += 1
+    _note_attempt(tx, job, error, 0, "")
+    if job.fragile or job.crashes >= CRASHES:
+        cause = "was interrupted" if job.fragile else f"lost its process {CRASHES} times running"
+        jobs.fail(tx, job, Failure.of(OutcomeUnknown, f"{job} {cause}: {error.message} Resolve or retry it."))
+    else:
+        # The jitter parts a job that kills its process from those that only shared that process.
+        _requeue(tx, job, error, jitter(0, 1) if job.crashes > 1 else 0, "recovered")
+
+
+def give_back(tx: Txn, job: Record) -> None:
+    """The job was claimed, but its body never began."""
+    _requeue(tx, job, None, 0, "")
+
+
+def _requeue(tx: Txn, job: Record, error: Failure | None, delay: float, signal: str) -> None:
+    wanted = job.sent or job.again or any(waiter.state == PENDING for waiter in job.waiters)
+    if job.revoked:
+        job.error = Failure.of(Cancelled, f"{job} was revoked")
+        jobs.end(tx, job, Phase.CANCELLED)
+    elif job.borrowed and not wanted:
+        jobs.fail(
+            tx, job, error or Failure.of(InProgress, f"{job} was put off, and its caller owns the retry")
+        )
+    else:
+        gates.leave(tx, job)
+        due = max(job.borrowed, tx.now + round(delay * SECOND))
+        # A direct call must not use up the attempts of those who queued the job.
+        job.attempts -= bool(job.borrowed and error)
+        job.error, job.borrowed = error or job.error, 0
+        jobs.schedule(tx, job, due, Phase.BACKOFF)
+        if error:
+            tx.tell(signal, job, error)
+
+
+def _replace(tx: Txn, job: Record, order: Order | None) -> None:
+    gates.leave(tx, job)
+    job.kind, job.borrowed = Kind.CHAIN if order else Kind.AWAY, 0
+    jobs.give_steps(tx, job, (order,) if order else ())
+    jobs.let_go_of_batches(tx, job)
+    jobs.park(tx, job)
+
+
+def _note_attempt(tx: Txn, job: Record, error: Failure | None, took: int, worker: str) -> None:
+    history = job.history[1 - HISTORY :]
+    if error and history and (last := history[-1].error) and last.traceback == error.traceback:
+        history = (*history[:-1], replace(history[-1], error=replace(last, traceback="")))
+    job.history = (*history, Attempt(tx.now, took, worker, error))
+    job.attempts += 1

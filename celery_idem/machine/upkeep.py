@@ -1,0 +1,105 @@
+"""Moves records on that nobody is running: flows whose members changed, and whatever has fallen due."""
+
+from collections.abc import Callable
+
+from celery.exceptions import WorkerLostError
+
+from ..errors import StoreUnavailable
+from ..record import ENDED, FOREVER, SECOND, Failure, Kind, Phase, Record
+from ..stores import NEVER
+from . import chains, gates, groups, jobs, runs
+from .txn import Txn
+
+BUDGET = 1000  # Records written in one commit, after which flows wait for the next.
+PUT_OFF = SECOND
+
+
+def _empty_trash(tx: Txn, trash: Record) -> None:
+    tx.delete(trash.id)
+    tx.drop(trash.owner, trash.cursor)
+
+
+_ADVANCE: dict[Kind, Callable[[Txn, Record], None]] = {
+    Kind.CHAIN: chains.advance,
+    Kind.UNDO: chains.advance_undo,
+    Kind.RELAY: chains.advance_relay,
+    Kind.AWAY: chains.advance_away,
+    Kind.GROUP: groups.advance,
+    Kind.BATCH: groups.advance,
+    Kind.TAIL: groups.advance,
+    Kind.GATE: gates.advance,
+    Kind.TRASH: _empty_trash,
+}
+
+
+class Stuck(Exception):
+    """Advancing this flow raised, which spoilt the Txn. The decision has to be made again without it."""
+
+    def __init__(self, flow: Record) -> None:
+        self.flow = flow
+
+
+def advance_stirred(tx: Txn, stuck: dict[str, Failure | None]) -> None:
+    """`stuck` holds flows that cannot be advanced: with an error they fail, without they wait for another worker."""
+    while tx.stirred:
+        id = next(iter(tx.stirred))
+        del tx.stirred[id]
+        flow = tx.get(id)
+        if not flow or flow.kind is Kind.TASK:
+            continue
+        if flow.phase not in (Phase.PARKED, Phase.UPKEEP) and not (flow.kind is Kind.BATCH and flow.token):
+            continue
+        if error := stuck.get(id):
+            tx.check(id)
+            jobs.fail(tx, flow, error)
+        elif id in stuck or len(tx.saved) > BUDGET:
+            if not flow.token:
+                flow.due = tx.now + (PUT_OFF if id in stuck else 0)
+                tx.save(flow)
+        else:
+            try:
+                _ADVANCE[flow.kind](tx, flow)
+            except StoreUnavailable:
+                raise
+            except Exception as error:
+                raise Stuck(flow) from error
+
+
+def due_at(phase: Phase, due: int, keep: int) -> int:
+    """When a record with this place next needs tending."""
+    if phase in ENDED:
+        return NEVER if keep == FOREVER else due + keep * SECOND
+    return NEVER if phase in (Phase.READY, Phase.HELD, Phase.FLAG) else due
+
+
+def tend(tx: Txn, id: str) -> None:
+    """Do what is due for a record. It decides from the record as it is, so it is safe at any time."""
+    record = tx.get(id)
+    if not record or due_at(record.phase, record.due, record.keep) > tx.now:
+        return
+    tx.if_unrenewed.add(id)
+    if record.phase in ENDED:
+        _prune(tx, record)
+    elif record.damaged:
+        set_aside(tx, record)
+    elif record.phase is Phase.RUNNING:
+        runs.crash(tx, record, Failure.of(WorkerLostError, "Its lease ran out."))
+    elif record.phase is Phase.UPKEEP:
+        tx.stir(id)
+    else:
+        jobs.schedule(tx, record, tx.now)
+
+
+def set_aside(tx: Txn, damaged: Record) -> None:
+    assert damaged.error
+    jobs.fail(tx, damaged, damaged.error)
+
+
+def _prune(tx: Txn, job: Record) -> None:
+    # A flow can only be resumed while its failed members are there.
+    flows = ((waiter, tx.get(waiter.flow)) for waiter in job.waiters)
+    if job.counts.open or any(flow and flow.run == waiter.run for waiter, flow in flows):
+        job.keep *= 2
+        tx.save(job)
+    else:
+        tx.delete(job.id)

@@ -1,0 +1,129 @@
+"""A store in one process's memory, for users' tests. It is also the seam's shortest description."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from . import KEEP_DUE, NEVER, ZERO, Change, Claim, Hint, Part, Reply, Row, Store, Write
+
+
+class MemoryStore(Store):
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._rows: dict[str, Row] = {}
+        self._shelves: defaultdict[str, dict[str, Row]] = defaultdict(dict)
+        self._parts: defaultdict[str, dict[str, Part]] = defaultdict(dict)
+        self._hints: dict[str, Hint] = {}
+
+    def commit(self, change: Change) -> Reply:
+        with self._lock:
+            expected = [(w.id, w.version, w.was_due) for w in change.writes]
+            expected += [(id, version, 0) for id, version in change.checks]
+            if stale := {id: self._rows.get(id) for id, *was in expected if not self._is(id, *was)}:
+                return Reply(conflicts=stale)
+            for write in change.writes:
+                self._write(write, change.version)
+            for part in change.parts:
+                self._parts[part.owner][part.name] = part
+                if not part.data:
+                    del self._parts[part.owner][part.name]
+            for owner in change.drops:
+                self._parts.pop(owner, None)
+            drained = []
+            for id, add in change.counts:
+                if row := self._rows.get(id):
+                    row = replace(row, counts=row.counts.plus(add))
+                    if add.open < 0 and not row.counts.open:
+                        row = replace(row, version=change.version, due=row.due % NEVER)
+                        drained.append(id)
+                    self._put(id, row)
+            return Reply(drained=drained, claimed=self._claim(change.claim, change.version))
+
+    def _is(self, id: str, version: object, due: object) -> bool:
+        row = self._rows.get(id)
+        return row.version == version and due in (0, row.due) if row else not version
+
+    def _put(self, id: str, row: Row | None) -> None:
+        if old := self._rows.pop(id, None):
+            del self._shelves[old.shelf][id]
+        if row:
+            self._rows[id] = self._shelves[row.shelf][id] = row
+
+    def _write(self, write: Write, version: str) -> None:
+        old = self._rows.get(write.id)
+        due = old.due if old and write.due == KEEP_DUE else write.due
+        counts = (old.counts if old and not write.reset else ZERO).plus(write.add)
+        row = Row(write.id, version, write.shelf, due, write.token, counts, write.data)
+        self._put(write.id, row if write.shelf else None)
+
+    def _claim(self, claim: Claim | None, version: str) -> Row | None:
+        if not claim or claim.unless in self._rows or not self._shelves[claim.shelf]:
+            return None
+        first = min(self._shelves[claim.shelf].values(), key=_place)
+        row = replace(first, version=version, shelf=claim.to, due=claim.until, token=claim.token)
+        self._put(row.id, row)
+        return row
+
+    def renew(self, tokens: Sequence[str], until: int) -> None:
+        with self._lock:
+            for token in tokens:
+                for row in self.held(token):
+                    self._put(row.id, replace(row, due=max(row.due, until)))
+
+    def hints(self, news: Sequence[Hint], cap: int) -> list[Hint]:
+        with self._lock:
+            for new in news:
+                old = self._hints.get(new.shelf, new)
+                dues = [] if new.unless in self._rows else [row.due for row in self._on(new.shelf)]
+                grown = map(max, (old.sent, old.seen, old.touched), (new.sent, new.seen, new.touched))
+                self._hints[new.shelf] = Hint(
+                    new.shelf, new.unless, *grown, new.pace or old.pace, len(dues), min(dues, default=0)
+                )  # type: ignore[call-arg]
+            return [self._hints[new.shelf] for new in news]
+
+    def time(self) -> int:
+        return time.time_ns() // 1000
+
+    def _on(self, shelf: str) -> list[Row]:
+        with self._lock:
+            return list(self._shelves[shelf].values())
+
+    def read(self, ids: Sequence[str]) -> dict[str, Row]:
+        with self._lock:
+            return {id: self._rows[id] for id in ids if id in self._rows}
+
+    def held(self, token: str) -> list[Row]:
+        with self._lock:
+            return [row for row in self._rows.values() if row.token == token]
+
+    def shelves(self) -> dict[str, int]:
+        with self._lock:
+            return {name: min(row.due for row in on.values()) for name, on in self._shelves.items() if on}
+
+    def page(self, shelf: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
+        if end < start[0]:
+            rows = [row for row in self._on(shelf) if _place(row) < start and row.due >= end]
+        else:
+            rows = [row for row in self._on(shelf) if _place(row) > start and row.due <= end]
+        return sorted(rows, key=_place, reverse=end < start[0])[:limit]
+
+    def count(self, spans: Sequence[tuple[str, int, int]], cap: int | None = None) -> list[int]:
+        return [sum(low <= row.due < high for row in self._on(shelf)) for shelf, low, high in spans]
+
+    def parts(self, owner: str, names: Sequence[str]) -> dict[str, Part]:
+        with self._lock:
+            return {name: self._parts[owner][name] for name in names if name in self._parts[owner]}
+
+    def tagged(self, owner: str, tag: str, after: int, limit: int) -> list[Part]:
+        with self._lock:
+            parts = [
+                part for part in self._parts[owner].values() if part.tag == tag and part.position > after
+            ]
+        return sorted(parts, key=lambda part: part.position)[:limit]
+
+
+def _place(row: Row) -> tuple[int, str]:
+    return row.due, row.id

@@ -1,0 +1,122 @@
+"""The Redis store. Its keys are described in layout.lua."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from hashlib import sha1
+from importlib.resources import files
+from typing import Any
+
+from msgspec.msgpack import encode
+from redis.exceptions import NoScriptError, RedisClusterException, RedisError, TimeoutError
+
+from ...errors import ConfigError, StoreUnavailable
+from .. import ZERO, Change, Counts, Hint, Part, Reply, Row, Store
+from .client import connect
+
+
+def _script(name: str) -> tuple[str, str]:
+    source = "".join(files(__name__).joinpath(f"{part}.lua").read_text() for part in ("layout", name))
+    return source, sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
+_COMMIT, _RENEW, _HINTS, _QUERIES = map(_script, ("commit", "renew", "hints", "queries"))
+
+
+class RedisStore(Store):
+    def __init__(self, url: str, prefix: str) -> None:
+        self._url = url
+        self._prefix = f"{{{prefix}}}:".encode()
+
+    @cached_property
+    def _client(self) -> Any:
+        return connect(self._url)
+
+    def _ask(self, request: Callable[..., Any], *args: Any) -> Any:
+        """Send a request, and once more on a new connection: the old one may be stale, or lead to a replica."""
+        try:
+            try:
+                return request(*args)
+            except TimeoutError:
+                raise
+            except (RedisError, RedisClusterException):
+                self.resends += 1
+                self.close()
+                return request(*args)
+        except (RedisError, RedisClusterException) as error:
+            raise StoreUnavailable(f"The Redis store is not available: {error}") from error
+
+    def _evaluate(self, script: tuple[str, str], packed: bytes) -> Any:
+        try:
+            return self._client.execute_command("EVALSHA", script[1], 1, self._prefix, packed)
+        except NoScriptError:
+            return self._client.execute_command("EVAL", script[0], 1, self._prefix, packed)
+
+    def _run(self, script: tuple[str, str], *args: Any) -> Any:
+        return self._ask(self._evaluate, script, encode(args))
+
+    def commit(self, change: Change) -> Reply:
+        applied, *rest = self._ask(self._evaluate, _COMMIT, encode(change))
+        if not applied:
+            return Reply(conflicts={text[:32].decode(): _row(text) for text in rest})
+        return Reply(drained=[id.decode() for id in rest[1:]], claimed=_row(rest[0]))
+
+    def renew(self, tokens: Sequence[str], until: int) -> None:
+        self._run(_RENEW, tokens, until)
+
+    def hints(self, news: Sequence[Hint], cap: int) -> list[Hint]:
+        replies = self._run(_HINTS, news)
+        return [Hint(new.shelf, new.unless, *reply) for new, reply in zip(news, replies, strict=True)]
+
+    def time(self) -> int:
+        return int(self._run(_QUERIES, "time"))
+
+    def read(self, ids: Sequence[str]) -> dict[str, Row]:
+        return {row.id: row for row in _rows(self._run(_QUERIES, "read", ids))}
+
+    def held(self, token: str) -> list[Row]:
+        return _rows(self._run(_QUERIES, "held", token))
+
+    def shelves(self) -> dict[str, int]:
+        return {shelf.decode(): due for shelf, due in self._run(_QUERIES, "shelves")}
+
+    def page(self, shelf: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
+        return _rows(self._run(_QUERIES, "page", shelf, start, end, limit))
+
+    def count(self, spans: Sequence[tuple[str, int, int]], cap: int | None = None) -> list[int]:
+        return list(self._run(_QUERIES, "count", spans))
+
+    def parts(self, owner: str, names: Sequence[str]) -> dict[str, Part]:
+        return {part.name: part for part in _parts(owner, self._run(_QUERIES, "parts", owner, names))}
+
+    def tagged(self, owner: str, tag: str, after: int, limit: int) -> list[Part]:
+        return _parts(owner, self._run(_QUERIES, "tagged", owner, tag, after, limit))
+
+    def verify(self) -> None:
+        info = self._ask(lambda: self._client.info("memory"))
+        for node in [info] if "maxmemory" in info else info.values():
+            if node["maxmemory"] and node["maxmemory_policy"].startswith("allkeys"):
+                raise ConfigError(
+                    f"The Redis store has maxmemory-policy {node['maxmemory_policy']}, so it may evict keys and "
+                    "run jobs twice. Set maxmemory-policy to noeviction, or use another server."
+                )
+
+    def close(self) -> None:
+        if pool := getattr(vars(self).get("_client"), "connection_pool", None):
+            pool.disconnect(inuse_connections=False)
+
+
+def _row(text: bytes) -> Row | None:
+    if len(text) <= 32:
+        return None
+    id, due, version, shelf, token, counts, data = text.decode(errors="replace").split("\n", 6)
+    tally = Counts(*map(int, counts.split(","))) if counts else ZERO
+    return Row(id, version, shelf, int(float(due)), token, tally, data)
+
+
+def _rows(texts: Iterable[bytes]) -> list[Row]:
+    return [row for row in map(_row, texts) if row]
+
+
+def _parts(owner: str, texts: Iterable[bytes]) -> list[Part]:
+    lines = (text.decode(errors="replace").split("\n", 3) for text in texts)
+    return [Part(owner, name, tag, int(position), data) for name, tag, position, data in lines]

@@ -1,0 +1,106 @@
+-- Arguments: a Change. Returns 0 and the rows that conflict, or 1, the claimed row (or ''), and the drained ids.
+local version, writes, checks, parts, counts, drops, claim, new_work = unpack(args, 1, 8)
+local NEVER, KEEP_DUE = 4e15, -1
+
+local conflicts, before = {0}, {}
+local function expect(id, expected, was_due)
+  local row = call('GET', P .. 'r:' .. id)
+  local found = row and {split(row)} or {''}
+  if found[1] ~= expected or (was_due ~= 0 and tonumber(call('ZSCORE', P .. 's:' .. found[2], id)) ~= was_due) then
+    reply_row(conflicts, id)
+  end
+  return found
+end
+for i, write in ipairs(writes) do before[i] = expect(write[1], write[2], write[9]) end
+for _, check in ipairs(checks) do expect(check[1], check[2], 0) end
+if #conflicts > 1 then return conflicts end
+
+-- A full server refuses a script only at its first write, and never a DEL: so accepted jobs can still end.
+if not new_work then call('DEL', P) end
+
+local function plus(text, add)
+  if add[1] == 0 and add[2] == 0 and add[3] == 0 and add[4] == 0 and add[5] == 0 then return text end
+  local sum, i = {unpack(add)}, 1
+  for number in string.gmatch(text, '[^,]+') do
+    sum[i] = sum[i] + tonumber(number)
+    i = i + 1
+  end
+  return table.concat(sum, ','), sum[1]
+end
+
+local listed = {}
+local function shelve(id, shelf, due)
+  call('ZADD', P .. 's:' .. shelf, due, id)
+  if not listed[shelf] then listed[shelf] = call('SADD', P .. 'shelves', shelf) end
+end
+
+for i, write in ipairs(writes) do
+  local id, _, shelf, due, token, data, add, reset = unpack(write)
+  local old_shelf, old_token, old_counts = before[i][2], before[i][3] or '', before[i][4] or ''
+  if shelf == '' then
+    call('DEL', P .. 'r:' .. id)
+  else
+    call('SET', P .. 'r:' .. id, join(version, shelf, token, plus(reset and '' or old_counts, add), data))
+    if due ~= KEEP_DUE then shelve(id, shelf, due) end
+  end
+  if old_shelf and old_shelf ~= shelf then call('ZREM', P .. 's:' .. old_shelf, id) end
+  if old_token ~= token then
+    if old_token ~= '' then call('SREM', P .. 't:' .. old_token, id) end
+    if token ~= '' then call('SADD', P .. 't:' .. token, id) end
+  end
+end
+
+for _, part in ipairs(parts) do
+  local owner, name, tag, position, data = unpack(part)
+  local key = P .. 'p:' .. owner
+  local old_tag = string.match(call('HGET', key, name) or '', '^[^\n]+')
+  if data == '' then
+    call('HDEL', key, name)
+    tag = ''
+  else
+    call('HSET', key, name, tag .. '\n' .. string.format('%d', position) .. '\n' .. data)
+  end
+  if old_tag and old_tag ~= tag then call('ZREM', key .. ':' .. old_tag, name) end
+  if tag ~= '' then
+    call('ZADD', key .. ':' .. tag, position, name)
+    if not listed[key .. tag] then listed[key .. tag] = call('SADD', key .. ':', tag) end
+  end
+end
+
+for _, owner in ipairs(drops) do
+  local key = P .. 'p:' .. owner
+  for _, tag in ipairs(call('SMEMBERS', key .. ':')) do call('UNLINK', key .. ':' .. tag) end
+  call('UNLINK', key, key .. ':')
+end
+
+local reply = {1, ''}
+for _, count in ipairs(counts) do
+  local id, add = count[1], count[2]
+  local row = call('GET', P .. 'r:' .. id)
+  if row then
+    local row_version, shelf, token, old_counts, at = split(row)
+    local new_counts, open = plus(old_counts, add)
+    if add[1] < 0 and open == 0 then
+      row_version = version
+      local due = tonumber(call('ZSCORE', P .. 's:' .. shelf, id)) or 0
+      if due >= NEVER then shelve(id, shelf, due - NEVER) end
+      reply[#reply + 1] = id
+    end
+    call('SET', P .. 'r:' .. id, join(row_version, shelf, token, new_counts, string.sub(row, at)))
+  end
+end
+
+if claim and call('EXISTS', P .. 'r:' .. claim[5]) == 0 then
+  local shelf, to, token, due = unpack(claim)
+  local id = call('ZPOPMIN', P .. 's:' .. shelf)[1]
+  local row = id and call('GET', P .. 'r:' .. id)
+  if row then
+    local _, _, _, row_counts, at = split(row)
+    row = join(version, to, token, row_counts, string.sub(row, at))
+    call('SET', P .. 'r:' .. id, row)
+    call('SADD', P .. 't:' .. token, id)
+    shelve(id, to, due)
+    reply[2] = id .. '\n' .. string.format('%d', due) .. '\n' .. row
+  end
+end
+return reply

@@ -1,0 +1,61 @@
+-- Arguments: the name of a query, then its own, as in the seam.
+local queries = {}
+
+function queries.time()
+  local now = call('TIME')
+  return now[1] * 1e6 + now[2]
+end
+
+function queries.read(ids)
+  local reply = {}
+  for _, id in ipairs(ids) do reply_row(reply, id) end
+  return reply
+end
+
+function queries.held(token)
+  return queries.read(call('SMEMBERS', P .. 't:' .. token))
+end
+
+function queries.shelves()
+  local reply = {}
+  for _, shelf in ipairs(call('SMEMBERS', P .. 'shelves')) do
+    local due = call('ZRANGE', P .. 's:' .. shelf, 0, 0, 'WITHSCORES')[2]
+    if due then reply[#reply + 1] = {shelf, tonumber(due)} else call('SREM', P .. 'shelves', shelf) end
+  end
+  return reply
+end
+
+function queries.page(shelf, start, stop, limit)
+  local key, due, backwards = P .. 's:' .. shelf, start[1], stop < start[1]
+  local command = backwards and 'ZREVRANGEBYSCORE' or 'ZRANGEBYSCORE'
+  local found = call(command, key, due, stop, 'WITHSCORES', 'LIMIT', 0, limit + call('ZCOUNT', key, due, due))
+  local reply = {}
+  for i = 1, #found, 2 do
+    local id = found[i]
+    local beyond = tonumber(found[i + 1]) ~= due or (id ~= start[2] and (id < start[2]) == backwards)
+    if beyond and #reply < limit then reply_row(reply, id, shelf) end
+  end
+  return reply
+end
+
+function queries.count(spans)
+  local reply = {}
+  for i, span in ipairs(spans) do reply[i] = call('ZCOUNT', P .. 's:' .. span[1], span[2], span[3] - 1) end
+  return reply
+end
+
+function queries.parts(owner, names)
+  local reply = {}
+  for _, name in ipairs(names) do
+    local part = call('HGET', P .. 'p:' .. owner, name)
+    if part then reply[#reply + 1] = name .. '\n' .. part end
+  end
+  return reply
+end
+
+function queries.tagged(owner, tag, after, limit)
+  local key = P .. 'p:' .. owner .. ':' .. tag
+  return queries.parts(owner, call('ZRANGEBYSCORE', key, after + 1, '+inf', 'LIMIT', 0, limit))
+end
+
+return queries[args[1]](unpack(args, 2))

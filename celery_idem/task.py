@@ -1,0 +1,201 @@
+"""`@idempotent_task` and its base class: Celery's task interface, led into the store."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any, Concatenate, Generic, Literal, NoReturn, ParamSpec, Protocol, TypeVar, overload
+
+from celery import Task, shared_task
+from celery.exceptions import Retry
+from celery.result import EagerResult
+
+from .conf import ROUTING
+from .engine import Engine
+from .flows import native
+from .job import Job
+from .keys import KeyOption, nonce
+from .limits import Limit
+from .machine import actions
+from .orders import add_headers
+from .record import DEFAULT_TTL, Lane, Order
+from .retry import RetryPolicy
+from .send import chunks, send
+from .worker import direct, hooks
+from .worker.current import numbering, running
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class IdempotentTask(hooks.Hooked, Task, Generic[P, R]):  # type: ignore[misc]
+    """A task whose calls are jobs in the store."""
+
+    name: str
+    key: KeyOption = None
+    ttl: float | timedelta | None = DEFAULT_TTL
+    atomic = False
+    on_crash: Literal["retry", "fail"] = "retry"
+    limit: Limit | None = None
+    retry_policies: RetryPolicy | Sequence[RetryPolicy] | None = None  # The option `retry`.
+
+    # Celery's own retry options, which become policies.
+    autoretry_for: Sequence[type[BaseException]] = ()
+    dont_autoretry_for: Sequence[type[BaseException]] = ()
+    retry_kwargs: Mapping[str, Any] = {}
+    retry_backoff: bool | float = False
+    retry_backoff_max: float = 600
+    retry_jitter = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # The option `retry` arrives as an attribute, where it would hide the method.
+        if "retry" in vars(cls) and not callable(vars(cls)["retry"]):
+            cls.retry_policies = vars(cls)["retry"]
+            del cls.retry
+        if callable(vars(cls).get("key")):
+            cls.key = staticmethod(vars(cls)["key"])
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        run = running.get()
+        if run and run.plan.task is self and not run.begun:
+            return run.traced(args, kwargs)  # type: ignore[no-any-return]
+        return direct.call(Engine.of(self.app), self.name, args, kwargs)  # type: ignore[no-any-return]
+
+    def delay(self, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        return self.apply_async(args, kwargs)
+
+    def apply_async(
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        task_id: str | None = None,
+        **options: Any,
+    ) -> Job[R]:
+        """Send a job. Takes Celery's options, and `idempotency_key`."""
+        return self._send(args or (), kwargs or {}, {**options, "task_id": task_id} if task_id else options)
+
+    # A send inside a transaction already waits for the commit.
+    delay_on_commit = delay
+    apply_async_on_commit = apply_async
+
+    def apply(
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        throw: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        """Run a job here, with its retries, through the same guard as on a worker."""
+        job = self._send(args or (), kwargs or {}, options, here=True, throw=throw)
+        outcome = job.get(propagate=False, disable_sync_subtasks=False)
+        return EagerResult(job.id, outcome, job.state, job.traceback, name=self.name)
+
+    def _send(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        options: Mapping[str, Any],
+        here: bool = False,
+        throw: bool | None = None,
+    ) -> Job[R]:
+        engine = Engine.of(self.app)
+        if native.is_native(options):
+            job: Job[R] = native.adopt(engine, self.name, args, kwargs, options, here)
+        else:
+            order = self._order(engine, args, kwargs, options)
+            job = send(engine, [order], here).job(engine, order)
+        conf = self.app.conf
+        eager = here or conf.task_always_eager
+        if eager and (conf.task_eager_propagates if throw is None else throw) and job.failed():
+            raise job.result
+        return job
+
+    def _order(
+        self, engine: Engine, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> Order:
+        options = hooks.with_message_options(self, args, kwargs, options)
+        order = engine.plans[self.name].order(args, kwargs, options, numbering())
+        add_headers(order, args, kwargs, options)
+        return order
+
+    def delay_many(self, calls: Iterable[Sequence[Any]], **options: Any) -> int:
+        """Send a job for each tuple of arguments. Returns how many were new; inside a transaction, how many."""
+        engine = Engine.of(self.app)
+        orders = (self._order(engine, args, {}, options) for args in calls)
+        return sum(send(engine, chunk).new for chunk in chunks(orders))
+
+    def retry(
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        exc: BaseException | None = None,
+        throw: bool = True,
+        eta: datetime | None = None,
+        countdown: float | None = None,
+        max_retries: int | None = None,
+        **options: Any,
+    ) -> Exception:
+        """Celery's `self.retry()`, except that the wait is spent in the store."""
+        run, request = running.get(), self.request
+        if not run or run.plan.task is not self or request.called_directly:
+            raise exc or Retry("Task can be retried", None)
+        most = self.max_retries if max_retries is None else max_retries
+        if most is not None and request.retries >= most:
+            run.exhausted = True
+            raise exc or self.MaxRetriesExceededError(f"Can't retry {self.name}[{request.id}]")
+        if args is not None or kwargs is not None or ROUTING.keys() & options:
+            lane = Lane.parse(run.job.lane)
+            call = (request.args if args is None else args, request.kwargs if kwargs is None else kwargs)
+            run.changed = run.plan.order(
+                *call, {"queue": lane.queue, **lane.options, **options}, lambda _: nonce()
+            )
+        run.retry = Retry(exc=exc, when=eta or (self.default_retry_delay if countdown is None else countdown))
+        if throw:
+            raise run.retry
+        return run.retry  # type: ignore[no-any-return]
+
+    def replace(self, sig: Any) -> NoReturn:
+        """End this run, and let the job take its outcome from a signature, canvas or flow."""
+        native.replace(Engine.of(self.app), sig)
+
+    def update_state(
+        self, task_id: str | None = None, state: str | None = None, meta: Any = None, **kwargs: Any
+    ) -> None:
+        """Also reports under the id that a Celery message gave the job, which is the one its sender polls."""
+        for id in filter(None, [task_id] if task_id else [self.request.id, self.request.get(native.ALIAS)]):
+            super().update_state(id, state, meta, **kwargs)
+
+    def pause(self) -> None:
+        """Let no worker start a job of this task. Sending goes on, and running jobs finish."""
+        Engine.of(self.app).transact(lambda tx: actions.set_paused(tx, self.name, True))
+
+    def resume(self) -> None:
+        Engine.of(self.app).transact(lambda tx: actions.set_paused(tx, self.name, False))
+
+
+class _Decorator(Protocol):
+    def __call__(self, function: Callable[P, R], /) -> IdempotentTask[P, R]: ...
+
+
+class _BoundDecorator(Protocol):
+    def __call__(self, function: Callable[Concatenate[Any, P], R], /) -> IdempotentTask[P, R]: ...
+
+
+@overload
+def idempotent_task(function: Callable[P, R], /) -> IdempotentTask[P, R]: ...
+@overload
+def idempotent_task(*, bind: Literal[True], **options: Any) -> _BoundDecorator: ...
+@overload
+def idempotent_task(*, bind: Literal[False] = False, **options: Any) -> _Decorator: ...
+def idempotent_task(function: Any = None, /, **options: Any) -> Any:
+    """Like `@shared_task`, with the options `key`, `ttl`, `retry`, `atomic`, `on_crash` and `limit` as well."""
+    base = options.pop("base", IdempotentTask)
+    if not issubclass(base, IdempotentTask):
+        # The project's base class comes first, so that what it overrides still wraps the guard.
+        base = IdempotentTask if base is Task else type(base.__name__, (base, IdempotentTask), {})
+    # Celery 5.7 warns about routing on a task's own class, but not on its base.
+    if routing := {
+        key: options.pop(key) for key in ("queue", "exchange", "routing_key", "priority") if key in options
+    }:
+        base = type(base.__name__, (base,), routing)
+    decorator = shared_task(base=base, **options)
+    return decorator(function) if function else decorator

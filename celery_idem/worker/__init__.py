@@ -1,0 +1,1 @@
+"""Runs jobs: on a worker, in a direct call, or eagerly."""

@@ -1,0 +1,91 @@
+"""A direct call, `charge(42)`: the same job as `.delay()` makes, run by the caller."""
+
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from celery._state import _task_stack
+
+from ..engine import Engine, joined
+from ..errors import InProgress
+from ..keys import nonce
+from ..machine import runs
+from ..machine.txn import Txn, unstash
+from ..record import Order, Phase, Record
+from .current import numbering, running
+from .eager import eagerly
+from .recovery import reclaim_for_caller, recover
+from .run import LeaseLost, Run
+
+
+def call(engine: Engine, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    plan = engine.plans[name]
+    order = plan.order(args, kwargs, {}, numbering())
+    order.stamp = nonce()
+    if not engine.transactions.is_open():
+        if plan.is_async and asyncio._get_running_loop():
+            return asyncio.to_thread(_guarded, engine, order)
+        return _guarded(engine, order)
+    if not (plan.task.atomic and engine.transactions.can_join()):
+        raise RuntimeError(
+            f"{name} was called inside a transaction, whose rollback would not undo it. "
+            "Call it outside, send it with .delay(), or give it atomic=True."
+        )
+    with engine.transactions.atomic() as store:
+        outside = joined.set(store)
+        try:
+            return _guarded(engine, order)
+        finally:
+            joined.reset(outside)
+
+
+@contextmanager
+def lease(engine: Engine) -> Iterator[str]:
+    """A token for the caller: inside a job that job's own, which its worker also renews and reports."""
+    if run := running.get():
+        yield run.job.token
+    else:
+        with engine.leases.hold() as token:
+            yield token
+
+
+def _guarded(engine: Engine, order: Order) -> Any:
+    def borrow(tx: Txn) -> Record:
+        tx.new_work = True
+        job = runs.borrow(tx, order, token)
+        if job.phase is Phase.SUCCEEDED:
+            tx.tell("merged", job)
+        return job
+
+    with lease(engine) as token, eagerly(engine):
+        job = engine.transact(borrow).value
+        if job.token != token and reclaim_for_caller(engine, job):
+            job = engine.transact(borrow).value
+        if job.phase is Phase.SUCCEEDED:
+            return engine.decode(unstash(joined.get() or engine.store, job, "result"))
+        if job.token != token:
+            raise runs.refusal(job)
+        return _run(Run(engine, job))
+
+
+def _run(run: Run) -> Any:
+    task, engine = run.plan.task, run.engine
+    reset = running.set(run)
+    _task_stack.push(task)
+    task.push_request(**run.request(called_directly=True))
+    try:
+        args, kwargs = engine.patiently(run.arguments)
+        task.request.update(args=args, kwargs=kwargs)
+        return run.execute(args, kwargs)
+    except LeaseLost as error:
+        raise InProgress(str(error)) from None
+    except BaseException:
+        if not run.done and not joined.get():  # Ctrl-C, say. The token may outlive this call.
+            engine.patiently(partial(recover, engine, run.job.token, error, run.job.id))
+        raise
+    finally:
+        task.pop_request()
+        _task_stack.pop()
+        running.reset(reset)

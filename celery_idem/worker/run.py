@@ -1,0 +1,224 @@
+"""One run of one job: calls the body, judges what came of it, and records that."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from inspect import iscoroutine
+from time import monotonic
+from typing import Any
+
+from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded, TimeLimitExceeded
+from celery.utils.nodenames import gethostname
+
+from .. import codec
+from ..engine import Done, Engine, joined
+from ..errors import BadArguments, InProgress, OutcomeUnknown, Snooze
+from ..machine import runs
+from ..machine.runs import Outcome
+from ..machine.txn import Txn, unstash
+from ..orders import Plan, set_timing
+from ..record import SECOND, Failure, Lane, Order, Phase, Record
+from ..retry import jitter
+from .current import Calls, running
+
+
+class Replaced(Ignore):  # type: ignore[misc]
+    """Ends a body that called `self.replace()`. Without an order, plain tasks have been sent."""
+
+    order: Order | None = None
+    result = ""  # In eager mode the plain tasks have already run.
+
+    def outcome(self) -> Outcome:
+        return Outcome(Phase.SUCCEEDED if self.result else Phase.PARKED, self.result, order=self.order)
+
+
+class LeaseLost(Ignore):  # type: ignore[misc]
+    """Another run has the job now, so this one's outcome counts for nothing."""
+
+
+def judge(engine: Engine, plan: Plan, job: Record, error: BaseException) -> Outcome:
+    """What an exception from the body means for the job."""
+    if isinstance(error, Replaced):
+        return error.outcome()
+    if isinstance(error, Snooze | InProgress) or (isinstance(error, Reject) and error.requeue):
+        delay = error.seconds if isinstance(error, Snooze) else jitter(0.5, 1)
+        return Outcome(Phase.BACKOFF, delay=delay, counts=False)
+    failure = codec.dump_error(error.exc or error if isinstance(error, Retry) else error)
+    if isinstance(error, Retry):
+        when = Order()
+        set_timing(when, {"eta" if isinstance(error.when, datetime) else "countdown": error.when}, engine.app)
+        delay = max(0, (when.at - engine.clock.now()) / SECOND) if when.at else when.delay
+        return Outcome(Phase.BACKOFF, error=failure, delay=delay)
+    if isinstance(error, Ignore | Reject):
+        return Outcome(Phase.CANCELLED if isinstance(error, Ignore) else Phase.FAILED, error=failure)
+    if plan.fragile and isinstance(error, SoftTimeLimitExceeded | TimeLimitExceeded):
+        message = f"{job} ran into its time limit, and may have had its effect. Resolve or retry it."
+        return Outcome(Phase.FAILED, error=Failure.of(OutcomeUnknown, message))
+    outcome = Outcome(Phase.FAILED, error=failure)
+    if policy := plan.policy(error):
+        outcome.no_effect = policy.no_effect
+        try:
+            if (wait := policy.delay(error, job.attempts + 1)) is not None:
+                outcome.phase, outcome.delay = Phase.BACKOFF, wait
+        except Exception as broken:
+            outcome.error = codec.dump_error(broken)
+    return outcome
+
+
+class Run:
+    """`then` may add to the commit that records the outcome; `cached` are records that spare it a read."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        job: Record,
+        worker: str = "",
+        cached: Sequence[Record] = (),
+        then: Callable[[Txn], None] | None = None,
+    ) -> None:
+        self.engine, self.job, self.plan = engine, job, engine.plans[job.task]
+        self.worker = worker or gethostname()
+        self._cached, self._then = cached, then
+        self.begun = False
+        self.done: Done[bool] | None = None
+        self.outcome: Outcome | None = None
+        self.took = 0.0
+        self.opened_batch = False
+        # Set by `self.retry()`.
+        self.retry: Retry | None = None
+        self.changed: Order | None = None
+        self.exhausted = False
+
+    @cached_property
+    def calls(self) -> Calls:
+        return Calls(self.job.run)
+
+    def arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs = self.engine.decode(unstash(joined.get() or self.engine.store, self.job, "args"))
+        return self.plan.parameters.rebound(self.job.names, args, kwargs)
+
+    def request(self, **extra: Any) -> dict[str, Any]:
+        """What Celery would have made of this job's own message."""
+        job = self.job
+        _, queue, options = Lane.parse(job.lane)
+        request = {
+            "id": job.id,
+            "task": self.plan.name,
+            "root_id": job.id,
+            "correlation_id": job.id,
+            "retries": job.attempts,
+            "hostname": self.worker,
+            "timelimit": (options.get("time_limit"), options.get("soft_time_limit")),
+            "delivery_info": {"exchange": "", "routing_key": queue, "priority": options.get("priority")},
+            "headers": {},
+        }
+        if job.headers:
+            # Some libraries look for headers at the top of a request, and some under `headers`.
+            headers = codec.loads(job.headers)
+            request = {**request, **headers, "id": job.id, "headers": headers}
+        request.update(extra)
+        return request
+
+    def trace(self, tracer: Callable[..., Any], **extra: Any) -> None:
+        """Run the job through Celery's tracer, which sends its signals and calls `traced`."""
+        try:
+            args, kwargs = self.engine.patiently(self.arguments)
+            request = self.request(**extra)
+        except Exception as error:
+            self.record(Outcome(Phase.FAILED, error=codec.dump_error(error)))
+            return
+        reset = running.set(self)
+        try:
+            traced = tracer(self.job.id, args, kwargs, request)
+        finally:
+            running.reset(reset)
+        if not self.done:  # `before_start` or the result backend raised, and the body never began.
+            cause = (
+                traced.info.retval
+                if traced.info
+                else BadArguments(f"{self.plan.name}.__call__ skipped the body")
+            )
+            self.record(judge(self.engine, self.plan, self.job, cause))
+
+    def traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The body as the tracer sees it: it returns or raises what Celery should report."""
+        try:
+            value = self.execute(args, kwargs)
+        except Exception as error:
+            if self.done and not self.done.value:
+                raise LeaseLost from error
+            if self.outcome and self.outcome.phase is Phase.BACKOFF and not isinstance(error, Retry):
+                raise Retry(exc=error, when=self.outcome.delay) from error
+            raise
+        assert self.done and self.outcome
+        if not self.done.value:
+            raise LeaseLost
+        return None if self.outcome.result[0] == codec.UNAVAILABLE else value
+
+    def execute(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call the body and record its outcome."""
+        self.begun = True
+        try:
+            if self.plan.task.atomic:
+                return self._atomically(args, kwargs)
+            value, outcome = self._call(args, kwargs)
+        except Exception as error:
+            outcome = judge(self.engine, self.plan, self.job, error)
+            if self.exhausted and outcome.phase is Phase.BACKOFF:
+                outcome = Outcome(Phase.FAILED, error=outcome.error)
+            if isinstance(error, Retry):
+                outcome.order = self.changed
+            self.engine.transactions.tidy()
+            if not joined.get():  # Otherwise the job's record rolls back with the caller's savepoint.
+                self.record(outcome)
+            raise
+        self.record(outcome)
+        return value
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Outcome]:
+        began, inside = monotonic(), joined.set(None)
+        try:
+            value = self.plan.task.run(*args, **kwargs)
+            if iscoroutine(value):
+                value = asyncio.run(value)
+        except asyncio.CancelledError as error:
+            raise RuntimeError(f"{self.job} was cancelled by its own event loop") from error
+        finally:
+            joined.reset(inside)
+            self.took = monotonic() - began
+        if self.retry:
+            raise self.retry
+        result = codec.dump_result(value, self.engine.app.conf.result_serializer, self.plan.name)
+        self.engine.before_record(self.plan.name)
+        return value, Outcome(Phase.SUCCEEDED, result)
+
+    def _atomically(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        replaced = None
+        with self.engine.transactions.atomic() as store:
+            try:
+                value, outcome = self._call(args, kwargs)
+            except Replaced as error:
+                value, outcome, replaced = None, error.outcome(), error
+            outside = joined.set(store)
+            try:
+                if not self._commit(outcome, None).value:
+                    raise LeaseLost(f"{self.job} lost its lease, so its transaction was rolled back")
+            finally:
+                joined.reset(outside)
+        if replaced:
+            raise replaced
+        return value
+
+    def record(self, outcome: Outcome) -> None:
+        self.engine.patiently(lambda: self._commit(outcome, self._then))
+
+    def _commit(self, outcome: Outcome, then: Callable[[Txn], None] | None) -> Done[bool]:
+        if self.opened_batch:
+            self.engine.transactions.flush()  # Whoever awaits this job has to find its batches.
+        outcome.took, outcome.worker = round(self.took * SECOND), self.worker
+        self.outcome = outcome
+        self.done = self.engine.transact(
+            lambda tx: runs.finish(tx, self.job, outcome), (*self._cached, self.job), last=then
+        )
+        return self.done

@@ -1,0 +1,191 @@
+"""What a worker does with one message: it runs a lane's jobs for a slice of time, then gives its slot back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+from celery.exceptions import NotRegistered
+
+from ..engine import Done, Engine
+from ..errors import StoreUnavailable
+from ..machine import gates, runs, upkeep
+from ..machine.txn import Txn
+from ..orders import Plan
+from ..record import SECOND, Kind, Lane, Phase, Record, Shelf
+from ..stores import Claim
+from ..waker import GAP, SLICE, place
+from . import relay
+from .events import Events
+from .recovery import recover
+from .run import Run
+
+SHAREABLE = 100 * SLICE  # A time limit covers the whole message, so a shorter one means one job for each.
+
+
+def run_claimed(
+    engine: Engine,
+    job: Record,
+    tracer: Callable[[str], Any],
+    *,
+    limited: bool = True,
+    worker: str = "",
+    cached: Sequence[Record] = (),
+    then: Callable[[Txn], None] | None = None,
+    events: Events | None = None,
+    is_eager: bool = False,
+) -> Run | None:
+    """See a claimed record to the end of its lease. Returns its run, if its body was due to run."""
+    if job.damaged:
+        engine.patiently(lambda: engine.transact(lambda tx: _set_aside(tx, job), [job]))
+        return None
+    if job.kind is Kind.RELAY:
+        relay.send_on(engine, job, events, is_eager)
+        return None
+    run = Run(engine, job, worker, cached, then)
+    if job.expires or (limited and run.plan.limit):
+        limit = _gate(run) if limited else None
+        admitted = engine.patiently(
+            lambda: engine.transact(lambda tx: runs.admit(tx, job, limit), [job])
+        ).value
+        if not admitted:
+            return None
+        run.job = admitted
+    if events:
+        events.started(run)
+    run.trace(tracer(job.task), is_eager=is_eager)
+    if events:
+        events.ended(run)
+    return run
+
+
+def _set_aside(tx: Txn, claimed: Record) -> None:
+    if job := runs.holding(tx, claimed):
+        upkeep.set_aside(tx, job)
+
+
+def _gate(run: Run) -> Any:
+    """The gate by this worker's settings, which may be newer than the sender's."""
+    try:
+        return run.plan.gate(run.plan.parameters.by_name(*run.engine.patiently(run.arguments)))
+    except Exception:
+        return None  # The run fails on the same error, visibly.
+
+
+class Slice:
+    """`wake` is the message's header, with what the worker's parent added to it."""
+
+    def __init__(self, engine: Engine, wake: Mapping[str, Any], worker: str) -> None:
+        self._engine, self._wake, self._worker = engine, wake, worker
+        self._lane, self._token = wake["lane"], wake["token"]
+        self._place = place(self._lane)
+        self._running = str(Shelf(Phase.RUNNING, self._lane))
+        self._limits = _time_limits(self._lane)
+        self._shared = not wake["alone"] and all(not limit or limit >= SHAREABLE for limit in self._limits)
+        self._deadline = monotonic() + SLICE * self._shared
+        self._events = Events(engine.app, worker) if wake["events"] else None
+        self._followed = ""
+        self._emptied = False
+
+    def run(self) -> None:
+        engine, wake = self._engine, self._wake
+        resends, paces = engine.store.resends, dict[str, list[float]]()
+        # Unless the lane is emptied first, other slots are called in while this one works.
+        engine.waker.poke(self._lane, seen=wake["number"], after=GAP)
+        with engine.leases.hold(self._token):
+            try:
+                self._work(paces)
+            except StoreUnavailable:
+                resends -= (
+                    1  # The message may go: the jobs are in the store, and a sweeper will send another.
+                )
+            if engine.store.resends != resends:
+                engine.patiently(lambda: recover(engine, self._token, None))
+        for lane, times in paces.items():
+            pace = max(1, round(sum(times) / len(times) * SECOND)) if self._shared else round(SLICE * SECOND)
+            if lane == self._lane and not pace / 2 < wake["pace"] < pace * 2:
+                engine.waker.poke(lane, pace=pace, after=GAP)
+        if self._emptied and monotonic() < self._deadline - SLICE + GAP:
+            engine.waker.poke(self._lane, seen=wake["number"], calm=True)
+
+    def _work(self, paces: dict[str, list[float]]) -> None:
+        engine = self._engine
+        job = engine.transact(self._claim).claimed
+        self._emptied = not job
+        cached: list[Record] = []
+        while job:
+            began, self._followed, self._emptied = monotonic(), "", False
+            run = run_claimed(
+                engine,
+                job,
+                self._tracer,
+                worker=self._worker,
+                cached=cached,
+                then=self._next,
+                events=self._events,
+            )
+            if run:
+                paces.setdefault(job.lane, []).append(monotonic() - began)
+            job, cached = self._after(run.done if run else None)
+
+    def _after(self, done: Done[bool] | None) -> tuple[Record | None, list[Record]]:
+        if done and done.claimed:
+            return done.claimed, []
+        if done and self._followed:
+            taken = [record for record in done.written if record.id == self._followed and record.token]
+            if taken:
+                return taken[0], [record for record in done.written if record.kind is Kind.CHAIN]
+        if self._emptied or monotonic() >= self._deadline:
+            return None, []
+        job = self._engine.transact(self._claim).claimed
+        self._emptied = not job
+        return job, []
+
+    def _tracer(self, name: str) -> Any:
+        return self._engine.app.tasks[name].tracer
+
+    def _claim(self, tx: Txn) -> None:
+        tx.claim = Claim(
+            self._place[0], self._running, self._token, self._engine.leases.until(), self._place[1]
+        )
+
+    def _next(self, tx: Txn) -> None:
+        """Take the next job in the commit that records this one: a step that it made ready, or the lane's first."""
+        self._followed, self._emptied = "", False
+        if monotonic() >= self._deadline:
+            return
+        for job in tx.written():
+            if (
+                job.phase is Phase.READY
+                and self._can_follow(job)
+                and not tx.get(gates.pause_id(job.task), True)
+            ):
+                self._followed = runs.take(tx, job, self._token).id
+                return
+        # Should this process die in Celery's hooks for this job, the next would count as interrupted.
+        if (plan := self._plan(self._lane)) and not plan.fragile:
+            self._claim(tx)
+            self._emptied = True
+
+    def _plan(self, lane: str) -> Plan | None:
+        try:
+            return self._engine.plans[Lane.parse(lane).task]
+        except NotRegistered:
+            return None
+
+    def _can_follow(self, job: Record) -> bool:
+        lane, plan = Lane.parse(job.lane), self._plan(job.lane)
+        return bool(
+            plan
+            and job.waiters
+            and not job.attempts
+            and not (plan.fragile or plan.limit or job.gate or plan.task.rate_limit)
+            and lane.queue in self._wake["queues"]
+            and "routing_key" not in lane.options
+            and _time_limits(job.lane) == self._limits
+            and plan.task.tracer
+        )
+
+
+def _time_limits(lane: str) -> tuple[float | None, float | None]:
+    options = Lane.parse(lane).options
+    return options.get("time_limit"), options.get("soft_time_limit")

@@ -1,0 +1,127 @@
+"""The fallback for everything: wakes what waits, tends what is due, and relays the outbox.
+
+It runs in every worker, and one of them takes each turn. A turn's cost depends on the number of lanes and of
+records that are due, never on how many jobs wait or have finished.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+
+from ..background import Background, log
+from ..engine import Engine
+from ..errors import StoreBusy, StoreUnavailable
+from ..keys import digest
+from ..machine import upkeep
+from ..machine.txn import Txn
+from ..record import SECOND, Kind, Phase, Record, Shelf
+from ..retry import jitter
+
+TURN = digest("turn")
+TICK = 0.5
+OUTBOX_EVERY = 2.5
+PAGE = 200
+
+
+def may_reclaim(engine: Engine) -> bool:
+    turn = engine.read(TURN)
+    return not turn or turn.expires <= engine.clock.now()
+
+
+def sweep(engine: Engine, wanted: Callable[[Phase], bool], seconds: float = TICK) -> tuple[int, list[str]]:
+    """Tend records that are due, for about this long. Returns how many, and the lanes that have jobs."""
+    began, now, tended = monotonic(), engine.clock.now(), 0
+    shelves = [(Shelf.parse(name), first) for name, first in engine.store.shelves().items()]
+    lanes = [shelf.lane for shelf, _ in shelves if shelf.phase is Phase.READY]
+    due = [
+        shelf
+        for shelf, first in shelves
+        if wanted(shelf.phase) and upkeep.due_at(shelf.phase, first, shelf.keep) <= now
+    ]
+    # Shelves take turns, a page each, and pruning goes last.
+    due.sort(key=lambda shelf: bool(shelf.keep))
+    for shelf in due:
+        rows = engine.store.page(str(shelf), (-1, ""), now - shelf.keep * SECOND, PAGE)
+        tended += _tend(engine, [Record.load(row) for row in rows], shelf)
+        if monotonic() - began > seconds:
+            break
+        if len(rows) == PAGE:
+            due.append(shelf)
+    return tended, lanes
+
+
+def _tend(engine: Engine, records: list[Record], shelf: Shelf) -> int:
+    def together(tx: Txn) -> None:
+        for record in records:
+            upkeep.tend(tx, record.id)
+
+    def alone(record: Record) -> None:
+        # The reminders carry a long flow on between turns.
+        for id in engine.transact(partial(upkeep.tend, id=record.id), wait=False, follow=False).unfinished:
+            engine.waker.remind(id, 0)
+
+    if shelf.phase not in (Phase.PARKED, Phase.UPKEEP):
+        try:
+            engine.transact(together, records, wait=False)
+            return len(records)
+        except Exception as error:
+            log.info("Tending jobs one by one after %r", error)
+    for record in records:
+        try:
+            alone(record)
+        except StoreBusy:
+            continue
+        except StoreUnavailable:
+            raise
+        except Exception:
+            log.exception("Cannot tend %s", record)
+    return len(records)
+
+
+class Sweeper(Background):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self._engine = engine
+        self._turn: list[Record] = []
+        self._outbox_at = 0.0
+        self._failing = False
+
+    def work(self) -> float:
+        began = monotonic()
+        try:
+            self._sweep()
+            self._failing = False
+        except StoreUnavailable as error:
+            if not self._failing:
+                log.warning("The sweeper is waiting for the store: %s", error)
+            self._failing = True
+        # The jitter passes the turn around, so that a flow finds a worker that knows its tasks.
+        return max(0.01, TICK * jitter(0.9, 1.1) - (monotonic() - began))
+
+    def _take_turn(self, tx: Txn) -> tuple[Record, bool]:
+        lease = round(self._engine.settings.lease * SECOND)
+        turn = tx.get(TURN) or tx.system(TURN, Kind.TRASH, Phase.FLAG)
+        if turn.version and turn.due + 0.85 * TICK * SECOND > tx.now:
+            return turn, False
+        if tx.now - turn.due > max(lease / 2, 2.5 * TICK * SECOND):
+            # Nobody has swept for so long that the store may have been away. Holders get a lease to renew in.
+            turn.expires = tx.now + lease
+        turn.due = tx.now
+        tx.save(turn)
+        return turn, True
+
+    def _sweep(self) -> None:
+        engine = self._engine
+        turn, mine = engine.transact(self._take_turn, self._turn).value
+        self._turn = [turn]
+        if not mine:
+            return
+        # A turn that has stalled knows nothing of the grace that a later one may have given.
+        stale = turn.due + 2 * TICK * SECOND
+        _, lanes = sweep(
+            engine, lambda phase: phase is not Phase.RUNNING or turn.expires <= engine.clock.now() < stale
+        )
+        for lane in lanes:
+            engine.waker.poke(lane, after=0.001)
+        if monotonic() >= self._outbox_at and not engine.transactions.relay():
+            self._outbox_at = monotonic() + OUTBOX_EVERY

@@ -1,0 +1,17 @@
+"""The Celery app of a process that a `Site` started."""
+
+import os
+import pickle
+from pathlib import Path
+
+import django
+from celery import Celery, signals
+
+django.setup()
+app = Celery("tests")
+app.conf.update(pickle.loads(Path(os.environ["IDEM_TEST_CONF"]).read_bytes()))
+
+
+@signals.worker_ready.connect
+def say_ready(**_):
+    Path(os.environ["IDEM_TEST_CONF"]).with_name(f"ready-{os.getpid()}").touch()

@@ -34,9 +34,7 @@ def dumps(value: Any, serializer: str = "json", what: str = "The value") -> str:
             packed = b64encode(data.encode() if isinstance(data, str) else data).decode()
             text = f"{OTHER_FORMAT}{content_type} {encoding} {packed}"
     except Exception as error:
-        raise BadArguments(
-            f"{what} cannot be stored: {describe(error)}. Use ids and plain values."
-        ) from error
+        raise BadArguments(f"{what} cannot be stored: {describe(error)}. Use ids and plain values.") from error
     if len(text) > LARGEST:
         raise BadArguments(f"{what} cannot be stored: {len(text):,} bytes is above the limit of 16 MiB")
     return text
@@ -96,9 +94,7 @@ def dump_error(error: BaseException) -> Failure:
         except Exception as second:
             trace = f"The traceback cannot be printed: {safe_repr(second)}"
     kind = type(error)
-    return Failure(
-        kind.__qualname__, kind.__module__, describe(error), args if len(args) < 2000 else "", trace
-    )
+    return Failure(kind.__qualname__, kind.__module__, describe(error), args if len(args) < 2000 else "", trace)
 
 
 def load_error(failure: Failure) -> Exception:

@@ -162,7 +162,7 @@ class Engine:
                 time.sleep(jitter(0, min(tries, 50) / 2000))
 
     def _committed(self, tx: Txn, value: T, change: Change | None, reply: Reply, follow: bool) -> Done[T]:
-        done = Done(value, tx.written(), reply.claimed and Record.load(reply.claimed), list(reply.drained))
+        done = Done(value, tx.written(), Record.load(reply.claimed) if reply.claimed else None, list(reply.drained))
         for record in done.written:
             record.version = change.version if change else ""
             if record.due <= tx.now and record.phase in (Phase.PARKED, Phase.UPKEEP):

@@ -71,10 +71,6 @@ def to_seconds(value: object, name: str, least: float = 0) -> float:
     """Check a duration that a user gave, as seconds or a timedelta."""
     number = value.total_seconds() if isinstance(value, timedelta) else value
     # The upper bound keeps every due time below the one that stands for "never".
-    if (
-        isinstance(number, bool)
-        or not isinstance(number, int | float)
-        or not least <= number <= 50 * 365 * 86400
-    ):
+    if isinstance(number, bool) or not isinstance(number, int | float) or not least <= number <= 50 * 365 * 86400:
         raise ConfigError(f"{name} must be seconds or a timedelta, from {least} s to 50 years, not {value!r}")
     return number

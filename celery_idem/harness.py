@@ -73,9 +73,7 @@ class Harness:
             raise Crash(f"idem.crash({task})")
 
     def _instead_of_waiting(self, seconds: float) -> None:
-        raise RuntimeError(
-            "This job would never end: call idem.drain(), after idem.advance() if it is not due"
-        )
+        raise RuntimeError("This job would never end: call idem.drain(), after idem.advance() if it is not due")
 
     def _run_next(self, lane: str) -> bool:
         engine, (shelf, pause) = self.engine, place(lane)

@@ -83,9 +83,7 @@ class Job(Generic[R]):
             self._in_outbox = None
         record = self._engine.read(self._id)
         if not record or record.phase not in STATES:
-            raise JobNotFound(
-                f"There is no job {self.id}: it was never sent, was rolled back, or is forgotten"
-            )
+            raise JobNotFound(f"There is no job {self.id}: it was never sent, was rolled back, or is forgotten")
         self._seen = record
         return record
 
@@ -160,11 +158,7 @@ class Job(Generic[R]):
     def _outcome(self, record: Record) -> Any:
         if record.phase is Phase.SUCCEEDED:
             return self._engine.decode(unstash(self._engine.store, record, "result"))
-        return (
-            codec.load_error(record.error)
-            if record.error and record.state not in (PENDING, STARTED)
-            else None
-        )
+        return codec.load_error(record.error) if record.error and record.state not in (PENDING, STARTED) else None
 
     @property
     def traceback(self) -> str | None:
@@ -183,9 +177,7 @@ class Job(Generic[R]):
         began = monotonic()
         while (record := self._read()).phase not in ENDED:
             if self._in_outbox and self._engine.transactions.is_open():
-                raise RuntimeError(
-                    f"{record} starts after this transaction commits, so it cannot be awaited in it"
-                )
+                raise RuntimeError(f"{record} starts after this transaction commits, so it cannot be awaited in it")
             if disable_sync_subtasks:
                 assert_will_not_block()
             waited = monotonic() - began
@@ -202,9 +194,7 @@ class Job(Generic[R]):
     def members(self, state: str | None = None) -> Iterator["Job[Any]"]:
         """A flow's members in order, read a page at a time. Those of a chain appear as they are sent."""
         if state not in (None, *STATES.values()):
-            raise ValueError(
-                f"{state!r} is not a state; there are {', '.join(dict.fromkeys(STATES.values()))}"
-            )
+            raise ValueError(f"{state!r} is not a state; there are {', '.join(dict.fromkeys(STATES.values()))}")
         return self._members(self._read(), state)
 
     def _members(self, flow: Record, state: str | None) -> Iterator["Job[Any]"]:
@@ -215,9 +205,7 @@ class Job(Generic[R]):
             found = [load_member(part.data) for part in parts]
             rows = store.read([member.job for member in found])
             for member in found:
-                job = _Member(
-                    self._engine, member, Record.load(rows[member.job]) if member.job in rows else None
-                )
+                job = _Member(self._engine, member, Record.load(rows[member.job]) if member.job in rows else None)
                 if state is None or state in _PHASES or job.snapshot.state == state:
                     yield job
 
@@ -245,9 +233,7 @@ class Job(Generic[R]):
         def decide(tx: Txn) -> bool:
             job = tx.get(self._id)
             if not job or job.phase not in STATES:
-                raise JobNotFound(
-                    f"There is no job {self.id}, or the transaction that sends it is still open"
-                )
+                raise JobNotFound(f"There is no job {self.id}, or the transaction that sends it is still open")
             return action(tx, job)
 
         with eagerly(self._engine):
@@ -266,9 +252,7 @@ class _Member(Job[Any]):
         if record and (member.state == PENDING or (record.run == member.run and not member.tail)):
             return record
         lane = record.lane if record else str(Lane(member.task))
-        kept = Record(
-            id=member.job, lane=lane, phase=_PHASES.get(member.state, Phase.READY), due=member.ended
-        )
+        kept = Record(id=member.job, lane=lane, phase=_PHASES.get(member.state, Phase.READY), due=member.ended)
         kept.result, kept.error = member.result, member.error
         if record:
             kept.args, kept.names, kept.run = record.args, record.names, record.run

@@ -133,9 +133,7 @@ class Parameters:
     def require(self, parameter: str, option: str) -> None:
         declared = self.signature.parameters
         if parameter not in declared and all(p.kind != p.VAR_KEYWORD for p in declared.values()):
-            raise ConfigError(
-                f"{self.name}: {option} names {parameter!r}, which is not one of its parameters"
-            )
+            raise ConfigError(f"{self.name}: {option} names {parameter!r}, which is not one of its parameters")
 
     def _typed(self, parameter: str, value: Any) -> Any:
         return _as_type(value, self._types[parameter]) if parameter in self._types else value

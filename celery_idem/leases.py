@@ -58,9 +58,7 @@ class Leases(Background):
     def work(self) -> float:
         # Every quarter lease; most runs are over before they are old enough to need it.
         with self._lock:
-            tokens = [
-                lease.token for lease in self._held.values() if monotonic() - lease.since > self._seconds / 20
-            ]
+            tokens = [lease.token for lease in self._held.values() if monotonic() - lease.since > self._seconds / 20]
         try:
             if tokens:
                 self._store.renew(tokens, self.until())

@@ -47,9 +47,7 @@ class Plan:
         self.fragile = task.on_crash == "fail"
         self.is_async = iscoroutinefunction(task.run)
         if task.atomic and self.is_async:
-            raise ConfigError(
-                f"{name}: Django has no transactions for async code, so it cannot be atomic=True"
-            )
+            raise ConfigError(f"{name}: Django has no transactions for async code, so it cannot be atomic=True")
         if task.atomic and settings.store != "django":
             raise ConfigError(f"{name}: atomic=True needs CELERY_IDEM['store'] = \"django\"")
         self.policies = configured["retry"] if "retry" in configured else self._own_policies()
@@ -102,9 +100,7 @@ class Plan:
         key = self.task.key
         if (chosen := options.get("idempotency_key")) is not None:
             order.key = "chosen" + chosen_key(chosen, self.name)
-        elif key is PER_CALL or (
-            not key and self.ttl and (not named or BEAT in (options.get("headers") or ()))
-        ):
+        elif key is PER_CALL or (not key and self.ttl and (not named or BEAT in (options.get("headers") or ()))):
             order.key = "call" + number(digest(self.name, self._spelled(named, order)))
         if partial and callable(key) and not order.key:
             order.id = digest(self.name, "partial", self._spelled(named, order))
@@ -124,12 +120,8 @@ class Plan:
         self._identify(order, named, args, kwargs)
         return order
 
-    def _stored(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], count: int, serializer: str | None
-    ) -> Order:
-        text = codec.dumps(
-            (args, kwargs), serializer or self.task.serializer, f"The arguments of {self.name}"
-        )
+    def _stored(self, args: Sequence[Any], kwargs: Mapping[str, Any], count: int, serializer: str | None) -> Order:
+        text = codec.dumps((args, kwargs), serializer or self.task.serializer, f"The arguments of {self.name}")
         return Order(text, self.parameters.positional[:count], ttl=self.ttl, fragile=self.fragile)
 
     def _spelled(self, named: Mapping[str, Any], order: Order) -> str:
@@ -138,13 +130,9 @@ class Plan:
         except BadArguments as error:
             if order.key or self.task.key:  # With pickle, arguments that are not the key can be anything.
                 return order.args
-            raise BadArguments(
-                f"{self.name} needs a `key`, as its arguments cannot be compared: {error}"
-            ) from None
+            raise BadArguments(f"{self.name} needs a `key`, as its arguments cannot be compared: {error}") from None
 
-    def _identify(
-        self, order: Order, named: dict[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> None:
+    def _identify(self, order: Order, named: dict[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if order.key.startswith("chosen"):
             order.fingerprint = digest(self._spelled(named, order))
         if order.key:
@@ -174,14 +162,10 @@ class Plan:
             return self._lane
         wishes = {key: value for key, value in {**self.routing, **chosen}.items() if value is not None}
         route = app.amqp.router.route(wishes, self.name, args, kwargs, self.task)
-        route = {
-            key: getattr(route[key], "name", route[key]) for key in ROUTING if route.get(key) is not None
-        }
+        route = {key: getattr(route[key], "name", route[key]) for key in ROUTING if route.get(key) is not None}
         lane = str(Lane(self.name, route.pop("queue", app.conf.task_default_queue), route))
         if len(lane) > LONGEST_LANE:
-            raise BadArguments(
-                f"The name and routing of {self.name} take more than {LONGEST_LANE} characters"
-            )
+            raise BadArguments(f"The name and routing of {self.name} take more than {LONGEST_LANE} characters")
         if self._static and not chosen:
             self._lane = lane
         return lane
@@ -240,15 +224,7 @@ def add_headers(order: Order, args: Any, kwargs: Any, options: Mapping[str, Any]
     """Keep what the job's own message would have carried, and let tracing libraries add theirs."""
     headers = dict(options.get("headers") or ())
     if options:
-        passed = (
-            "argsrepr",
-            "kwargsrepr",
-            "shadow",
-            "ignore_result",
-            "root_id",
-            "parent_id",
-            "stamped_headers",
-        )
+        passed = ("argsrepr", "kwargsrepr", "shadow", "ignore_result", "root_id", "parent_id", "stamped_headers")
         headers.update({key: options[key] for key in passed if options.get(key) is not None})
         if stamped := options.get("stamped_headers"):
             headers["stamps"] = {name: options.get(name) for name in stamped}
@@ -260,13 +236,7 @@ def add_headers(order: Order, args: Any, kwargs: Any, options: Mapping[str, Any]
     if signals.before_task_publish.receivers or signals.after_task_publish.receivers:
         task, queue, _ = Lane.parse(order.lane)
         headers.update(id=order.id, task=task)
-        message = {
-            "sender": task,
-            "body": (args, kwargs, {}),
-            "headers": headers,
-            "exchange": "",
-            "routing_key": queue,
-        }
+        message = {"sender": task, "body": (args, kwargs, {}), "headers": headers, "exchange": "", "routing_key": queue}
         signals.before_task_publish.send(**message, declare=[], properties={}, retry_policy={})
         signals.after_task_publish.send(**message)
         del headers["id"], headers["task"]

@@ -51,9 +51,7 @@ class Selection:
         return self.since + NEVER if self.since and shelf.phase is Phase.PARKED else self.since
 
     def count(self) -> int:
-        return sum(
-            self.engine.store.count([(str(shelf), self._start(shelf), END) for shelf in self.shelves()])
-        )
+        return sum(self.engine.store.count([(str(shelf), self._start(shelf), END) for shelf in self.shelves()]))
 
     def _records(self, shelf: Shelf) -> Iterator[Record]:
         # Going backwards in time never meets a job twice, as whatever changes moves to the front.

@@ -272,9 +272,7 @@ class Record(Data):
         shelf = Shelf.parse(row.shelf)
         try:
             if not row.data.startswith(FORMAT + "{"):
-                raise msgspec.DecodeError(
-                    f"its format is not {FORMAT}, so a newer release may have written it"
-                )
+                raise msgspec.DecodeError(f"its format is not {FORMAT}, so a newer release may have written it")
             data, damaged = _decode(row.data[1:]), ""
         except (msgspec.DecodeError, RecursionError) as error:
             data = Data(error=Failure.of(DamagedRecord, f"Job {row.id} cannot be read: {error}"))

@@ -145,9 +145,7 @@ class IdempotentTask(hooks.Hooked, Task, Generic[P, R]):  # type: ignore[misc]
         if args is not None or kwargs is not None or ROUTING.keys() & options:
             lane = Lane.parse(run.job.lane)
             call = (request.args if args is None else args, request.kwargs if kwargs is None else kwargs)
-            run.changed = run.plan.order(
-                *call, {"queue": lane.queue, **lane.options, **options}, lambda _: nonce()
-            )
+            run.changed = run.plan.order(*call, {"queue": lane.queue, **lane.options, **options}, lambda _: nonce())
         run.retry = Retry(exc=exc, when=eta or (self.default_retry_delay if countdown is None else countdown))
         if throw:
             raise run.retry
@@ -193,9 +191,7 @@ def idempotent_task(function: Any = None, /, **options: Any) -> Any:
         # The project's base class comes first, so that what it overrides still wraps the guard.
         base = IdempotentTask if base is Task else type(base.__name__, (base, IdempotentTask), {})
     # Celery 5.7 warns about routing on a task's own class, but not on its base.
-    if routing := {
-        key: options.pop(key) for key in ("queue", "exchange", "routing_key", "priority") if key in options
-    }:
+    if routing := {key: options.pop(key) for key in ("queue", "exchange", "routing_key", "priority") if key in options}:
         base = type(base.__name__, (base,), routing)
     decorator = shared_task(base=base, **options)
     return decorator(function) if function else decorator

@@ -88,9 +88,7 @@ class Waker(Background):
         now = monotonic()
         with self._lock:
             self._busy, streaming, self._poked = True, self._poked > 1, 0
-            pokes = {
-                lane: self._pokes.pop(lane) for lane, poke in list(self._pokes.items()) if poke.at <= now
-            }
+            pokes = {lane: self._pokes.pop(lane) for lane, poke in list(self._pokes.items()) if poke.at <= now}
             due = []
             while self._reminders and self._reminders[0][0] <= now:
                 due.append(heapq.heappop(self._reminders)[1])

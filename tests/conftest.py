@@ -17,10 +17,7 @@ FOLDER = tempfile.mkdtemp(prefix="idem-tests-")
 sqlite = {
     "ENGINE": "django.db.backends.sqlite3",
     "NAME": f"{FOLDER}/store.sqlite3",
-    "OPTIONS": {
-        "transaction_mode": "IMMEDIATE",
-        "init_command": "PRAGMA journal_mode=WAL;PRAGMA synchronous=1",
-    },
+    "OPTIONS": {"transaction_mode": "IMMEDIATE", "init_command": "PRAGMA journal_mode=WAL;PRAGMA synchronous=1"},
 }
 databases = {"default": {**sqlite, "NAME": f"{FOLDER}/default.sqlite3"}, "sqlite": sqlite}
 databases.update({name: {**servers.database(name), "NAME": NAME} for name in SQL[:2] if servers.is_up(name)})

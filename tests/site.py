@@ -102,14 +102,7 @@ class Site:
 
     def worker(self, *args, pool="prefork", concurrency=2, queues=QUEUES, wait=True, **options):
         worker = self.start(
-            *(
-                "-m",
-                "celery",
-                "-A",
-                "tests.worker_app",
-                "worker",
-                f"--hostname=w{len(self.processes)}@{self.name}",
-            ),
+            *("-m", "celery", "-A", "tests.worker_app", "worker", f"--hostname=w{len(self.processes)}@{self.name}"),
             *(f"--pool={pool}", f"--concurrency={concurrency}", f"--queues={queues}"),
             *("--without-mingle", "--without-gossip", *args),
             **options,

@@ -25,13 +25,7 @@ def order_step(name, failures=0):
 
 charge, reserve, confirm = order_step("charge"), order_step("reserve", 1), order_step("confirm")
 track, audit = order_step("track_order", 2), order_step("audit")
-QUEUES = {
-    "charge": "critical",
-    "reserve": "critical",
-    "confirm": "celery",
-    "track_order": "low",
-    "audit": "low",
-}
+QUEUES = {"charge": "critical", "reserve": "critical", "confirm": "celery", "track_order": "low", "audit": "low"}
 
 
 @pytest.mark.stores("redis", "postgres", "mariadb", "sqlite")
@@ -50,9 +44,7 @@ def test_100_orders_sent_three_times_run_each_step_once_in_order_on_its_queue(si
     assert [job.get(90) for job in jobs] == [[None] * 3] * 300
     assert sum(job.duplicate for job in jobs) == 200
     entries = [entry for entry in ledger.read() if entry.what in QUEUES]
-    assert Counter((entry.what, entry.value) for entry in entries) == {
-        (s, n): 1 for s in QUEUES for n in range(100)
-    }
+    assert Counter((entry.what, entry.value) for entry in entries) == {(s, n): 1 for s in QUEUES for n in range(100)}
     assert all(entry.queue == QUEUES[entry.what] for entry in entries)
     pids = {queue: {entry.pid for entry in entries if entry.queue == queue} for queue in ("critical", "low")}
     assert not pids["critical"] & pids["low"]

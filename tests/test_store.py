@@ -99,10 +99,7 @@ def test_renewal_moves_only_the_holders_rows_and_only_forwards(store):
     put(store, B, 10, RUNNING, "u")
     store.renew(["t", "x"], 50)
     store.renew(["t"], 20)
-    assert {id: (row.due, row.version) for id, row in store.read([A, B]).items()} == {
-        A: (50, "v1"),
-        B: (10, "v1"),
-    }
+    assert {id: (row.due, row.version) for id, row in store.read([A, B]).items()} == {A: (50, "v1"), B: (10, "v1")}
     store.commit(Change("v2", [Write(A, "v1", RUNNING, KEEP_DUE, "t", "edited")]))
     assert store.read([A])[A].due == 50
     store.commit(Change("v3", [Write(A, "v2", READY, 5, "", "released")]))
@@ -124,9 +121,7 @@ def test_a_row_is_drained_exactly_when_its_last_open_member_ends(store):
 def test_parts_are_listed_by_tag_moved_deleted_and_dropped(store):
     parts = [Part("o", f"n{n}", "PENDING", n, f"d\n{n}") for n in range(12)]
     store.commit(
-        Change(
-            "v", parts=[*parts, Part("O", "n0", "PENDING", 0, "other"), Part("o", "big", "", 0, "x" * 10**6)]
-        )
+        Change("v", parts=[*parts, Part("O", "n0", "PENDING", 0, "other"), Part("o", "big", "", 0, "x" * 10**6)])
     )
     store.commit(Change("v", parts=[Part("o", "n9", "SUCCESS", 9, "done"), Part("o", "n8", "", 0, "")]))
     assert store.tagged("o", "PENDING", 6, 2) == [parts[7], parts[10]]

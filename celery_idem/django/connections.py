@@ -43,14 +43,9 @@ class Session:
         elif wrapper.vendor == "postgresql":
             # LOCAL, since PgBouncer would hand a session's settings to other clients. The second ends the
             # transaction of a process that was stopped while it held locks.
-            begin += [
-                "SET LOCAL lock_timeout=400",
-                f"SET LOCAL idle_in_transaction_session_timeout={lease * 1000:.0f}",
-            ]
+            begin += ["SET LOCAL lock_timeout=400", f"SET LOCAL idle_in_transaction_session_timeout={lease * 1000:.0f}"]
             self.guard = [(begin[1], ())] if self._together else []
-        self.begin, self.commit, self.rollback = (
-            [(sql, ()) for sql in group] for group in (begin, commit, rollback)
-        )
+        self.begin, self.commit, self.rollback = ([(sql, ()) for sql in group] for group in (begin, commit, rollback))
         # Whether one statement can stand for a transaction, lock timeout included.
         self.brief = not nested and (self._together or wrapper.vendor != "postgresql")
 
@@ -107,28 +102,19 @@ class Pool:
             if not isinstance(error, connections[self._alias].Database.Error | OSError):
                 raise
             codes = {getattr(error, "sqlstate", None), getattr(error, "pgcode", None), *error.args[:1]}
-            raise (StoreBusy if codes & _BUSY else StoreUnavailable)(
-                f"The database store: {error}"
-            ) from error
+            raise (StoreBusy if codes & _BUSY else StoreUnavailable)(f"The database store: {error}") from error
         self._idle.append(session)
         return result
 
     def _connect(self) -> Session:
         wrapper: Any = connections.create_connection(self._alias)
         options = {
-            k: v
-            for k, v in wrapper.settings_dict["OPTIONS"].items()
-            if k not in ("pool", "server_side_binding")
+            k: v for k, v in wrapper.settings_dict["OPTIONS"].items() if k not in ("pool", "server_side_binding")
         }
         if wrapper.vendor == "postgresql":
             options = {"connect_timeout": 3, "keepalives_idle": 5, "tcp_user_timeout": 10000, **options}
         elif wrapper.vendor == "mysql":
-            options = {
-                "connect_timeout": 3,
-                "read_timeout": 30,
-                **options,
-                "isolation_level": "read committed",
-            }
+            options = {"connect_timeout": 3, "read_timeout": 30, **options, "isolation_level": "read committed"}
         wrapper.settings_dict = {**wrapper.settings_dict, "OPTIONS": options, "AUTOCOMMIT": True}
         wrapper.connect()
         cursor = wrapper.create_cursor()
@@ -184,6 +170,4 @@ def _after_fork_in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
-    )
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

@@ -8,7 +8,7 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 
-class ExactField(models.CharField):  # type: ignore[type-arg]
+class ExactField(models.CharField):
     """ASCII text that is compared byte by byte, whatever the database's default collation."""
 
     def db_type(self, connection: Any) -> str:
@@ -16,7 +16,7 @@ class ExactField(models.CharField):  # type: ignore[type-arg]
         return f"varchar({self.max_length}){collation.get(connection.vendor, '')}"
 
 
-class DataField(models.TextField):  # type: ignore[type-arg]
+class DataField(models.TextField):
     """Any text, whatever the database's default character set."""
 
     def db_type(self, connection: Any) -> str:

@@ -28,9 +28,7 @@ class SqlStore(Store):
         self._alias, self._joined = alias, joined
         self._vendor = connections[alias].vendor
         if self._vendor not in ("postgresql", "mysql", "sqlite"):
-            raise ConfigError(
-                f"The Django store runs on PostgreSQL, MariaDB, MySQL or SQLite, not {self._vendor}"
-            )
+            raise ConfigError(f"The Django store runs on PostgreSQL, MariaDB, MySQL or SQLite, not {self._vendor}")
         self._mysql = self._vendor == "mysql"
         self._lock = "" if self._vendor == "sqlite" else " FOR UPDATE"
         self._skip = self._lock and " FOR UPDATE SKIP LOCKED"
@@ -60,9 +58,7 @@ class SqlStore(Store):
             if session.run([*session.guard, guarded[0][0]])[-1].changed:
                 return Reply()
             return self._conflicts(change, session, [])
-        first = [statement for statement, _ in guarded] + (
-            [self._first(change.claim, True)] if change.claim else []
-        )
+        first = [statement for statement, _ in guarded] + ([self._first(change.claim, True)] if change.claim else [])
         results = session.run([*session.begin, *first])[len(session.begin) :]
         for (_, expected), result in zip(guarded, results, strict=False):
             if expected != (result.changed if isinstance(expected, int) else dict(result.rows)):
@@ -73,12 +69,7 @@ class SqlStore(Store):
             if found:
                 row = reply.claimed = _row(found[0])
                 self._last_claimed[claim.shelf] = row.due, self._last_claimed.get(claim.shelf, (0, 0))[1]
-                row.version, row.shelf, row.due, row.token = (
-                    change.version,
-                    claim.to,
-                    claim.until,
-                    claim.token,
-                )
+                row.version, row.shelf, row.due, row.token = (change.version, claim.to, claim.until, claim.token)
                 sql = f"UPDATE {JOB} SET version=%s,shelf=%s,due=%s,token=%s WHERE id=%s"
                 later.insert(0, (sql, (row.version, row.shelf, row.due, row.token, row.id)))
         # Counts go last: a flow's row is the one that workers contend for.
@@ -96,24 +87,17 @@ class SqlStore(Store):
         for write in sorted((w for w in change.writes if w.version), key=lambda w: (any(w.add), w.id)):
             yield _update(write, change.version), 1
         insert = f"INSERT {'IGNORE ' * self._mysql}INTO {JOB} ({ROW}) VALUES %s{' ON CONFLICT DO NOTHING' * (not self._mysql)}"
-        yield from _in_lots(
-            insert, [(w.id, change.version, w.shelf, w.due, w.token, *w.add, w.data) for w in new]
-        )
+        yield from _in_lots(insert, [(w.id, change.version, w.shelf, w.due, w.token, *w.add, w.data) for w in new])
         if ids := sorted(id for id, _ in change.checks):
             found = {id: version for id, version in change.checks if version}
-            yield (
-                (f"SELECT id,version FROM {JOB} WHERE id IN ({_marks(ids)}){self._lock * bool(found)}", ids),
-                found,
-            )
+            yield ((f"SELECT id,version FROM {JOB} WHERE id IN ({_marks(ids)}){self._lock * bool(found)}", ids), found)
 
-    def _conflicts(self, change: Change, session: Session, before: list[Statement]) -> Reply:
+    def _conflicts(self, change: Change, session: Session, before: Sequence[Statement]) -> Reply:
         expected = {write.id: (write.version, write.was_due) for write in change.writes}
         expected.update({id: (version, 0) for id, version in change.checks})
         rows = {row[0]: _row(row) for row in session.run([*before, _read(list(expected))])[-1].rows}
         found = {id: (row.version, expected[id][1] and row.due) for id, row in rows.items()}
-        return Reply(
-            conflicts={id: rows.get(id) for id in expected if found.get(id, ("", 0)) != expected[id]}
-        )
+        return Reply(conflicts={id: rows.get(id) for id in expected if found.get(id, ("", 0)) != expected[id]})
 
     def _first(self, claim: Claim, onward: bool) -> Statement:
         # PostgreSQL's index keeps claimed rows until a vacuum. Going on from the last claim steps over them,
@@ -127,9 +111,7 @@ class SqlStore(Store):
     def _upsert(self, table: str, key: str, values: dict[str, str]) -> str:
         """An INSERT that updates a row that is there. In `values`, NEW and OLD are the two sides of a column."""
         new = "VALUES({})" if self._mysql else "excluded.{}"
-        sets = (
-            f"{c}={v.replace('NEW', new.format(c)).replace('OLD', f'{table}.{c}')}" for c, v in values.items()
-        )
+        sets = (f"{c}={v.replace('NEW', new.format(c)).replace('OLD', f'{table}.{c}')}" for c, v in values.items())
         action = "ON DUPLICATE KEY UPDATE" if self._mysql else f"ON CONFLICT ({key}) DO UPDATE SET"
         return f"INSERT INTO {table} ({key},{','.join(values)}) VALUES %s {action} {','.join(sets)}"
 
@@ -141,9 +123,7 @@ class SqlStore(Store):
             if not part.data:
                 yield f"DELETE FROM {PART} WHERE owner=%s AND name=%s", (part.owner, part.name)
         for owner in change.drops:
-            some = (
-                f"SELECT name FROM (SELECT name FROM {PART} WHERE owner=%s ORDER BY name LIMIT {DROP_STEP}) s"
-            )
+            some = f"SELECT name FROM (SELECT name FROM {PART} WHERE owner=%s ORDER BY name LIMIT {DROP_STEP}) s"
             yield f"DELETE FROM {PART} WHERE owner=%s AND name IN ({some})", (owner, owner)
 
     def _counts(self, change: Change) -> Iterator[Statement]:
@@ -162,19 +142,14 @@ class SqlStore(Store):
             if ids:
                 lock = f"SELECT id FROM {JOB} WHERE id IN ({_marks(ids)}) AND token IN ({_marks(tokens)}){self._skip}"
                 ids = [id for (id,) in session.run([*session.begin, (lock, (*ids, *tokens))])[-1].rows]
-                update = [
-                    (f"UPDATE {JOB} SET due=%s WHERE due<%s AND id IN ({_marks(ids)})", (until, until, *ids))
-                ]
+                update = [(f"UPDATE {JOB} SET due=%s WHERE due<%s AND id IN ({_marks(ids)})", (until, until, *ids))]
                 session.run([*update[: len(ids)], *session.commit])
 
         self._use(work)
 
     def hints(self, news: Sequence[Hint], cap: int) -> list[Hint]:
         greater = "CASE WHEN NEW>OLD THEN NEW ELSE OLD END"
-        values = {
-            **dict.fromkeys(("sent", "seen", "touched"), greater),
-            "pace": "COALESCE(NULLIF(NEW,0),OLD)",
-        }
+        values = {**dict.fromkeys(("sent", "seen", "touched"), greater), "pace": "COALESCE(NULLIF(NEW,0),OLD)"}
         rows = sorted((h.shelf, h.sent, h.seen, h.touched, h.pace) for h in news if h.touched or h.pace)
         statements = [statement for statement, _ in _in_lots(self._upsert(HINT, "shelf", values), rows)]
         report = (
@@ -193,9 +168,7 @@ class SqlStore(Store):
         if self._vendor == "sqlite":
             return time.time_ns() // 1000
         mysql = "SELECT TIMESTAMPDIFF(MICROSECOND,'1970-01-01',UTC_TIMESTAMP(6))"
-        return int(
-            self._query(mysql if self._mysql else "SELECT EXTRACT(EPOCH FROM clock_timestamp())*1e6")[0][0]
-        )
+        return int(self._query(mysql if self._mysql else "SELECT EXTRACT(EPOCH FROM clock_timestamp())*1e6")[0][0])
 
     def read(self, ids: Sequence[str]) -> dict[str, Row]:
         return {row[0]: _row(row) for row in self._query(_read(ids)[0], *ids)} if ids else {}
@@ -206,9 +179,7 @@ class SqlStore(Store):
     def shelves(self) -> dict[str, int]:
         # One probe of the index for each shelf: MariaDB plans this by itself, and the others have to be told.
         if self._mysql:
-            return dict(
-                self._query(f"SELECT shelf,MIN(due) FROM {JOB} FORCE INDEX ({JOB}_shelf) GROUP BY shelf")
-            )
+            return dict(self._query(f"SELECT shelf,MIN(due) FROM {JOB} FORCE INDEX ({JOB}_shelf) GROUP BY shelf"))
         return {
             shelf: due
             for shelf, due in self._query(
@@ -221,23 +192,16 @@ class SqlStore(Store):
 
     def page(self, shelf: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
         beyond, order = ("<", " DESC") if end < start[0] else (">", "")
-        sql = (
-            f"SELECT {ROW} FROM {JOB} WHERE shelf=%s AND due BETWEEN %s AND %s AND (due<>%s OR id{beyond}%s)"
-        )
+        sql = f"SELECT {ROW} FROM {JOB} WHERE shelf=%s AND due BETWEEN %s AND %s AND (due<>%s OR id{beyond}%s)"
         span = sorted((start[0], end))
         return list(
-            map(
-                _row,
-                self._query(f"{sql} ORDER BY due{order},id{order} LIMIT %s", shelf, *span, *start, limit),
-            )
+            map(_row, self._query(f"{sql} ORDER BY due{order},id{order} LIMIT %s", shelf, *span, *start, limit))
         )
 
     def count(self, spans: Sequence[tuple[str, int, int]], cap: int | None = None) -> list[int]:
         sql = f"SELECT due FROM {JOB} WHERE shelf=%s AND due>=%s AND due<%s"
         sql = f"SELECT COUNT(*) FROM ({sql}{f' ORDER BY due LIMIT {cap:d}' if cap else ''}) a"
-        return [
-            result.rows[0][0] for result in self._use(lambda session: session.run([(sql, s) for s in spans]))
-        ]
+        return [result.rows[0][0] for result in self._use(lambda session: session.run([(sql, s) for s in spans]))]
 
     def parts(self, owner: str, names: Sequence[str]) -> dict[str, Part]:
         sql = f"SELECT owner,name,tag,place,data FROM {PART} WHERE owner=%s AND name IN ({_marks(names)})"
@@ -264,9 +228,7 @@ def _read(ids: Sequence[str]) -> Statement:
 
 
 def _additions(add: Counts, reset: bool = False) -> str:
-    return "".join(
-        [f",{c}={'0' if reset else c}+({n:d})" for c, n in zip(COUNTS, add, strict=True) if n or reset]
-    )
+    return "".join([f",{c}={'0' if reset else c}+({n:d})" for c, n in zip(COUNTS, add, strict=True) if n or reset])
 
 
 def _update(write: Write, version: str) -> Statement:

@@ -49,9 +49,7 @@ class DjangoTransactions(Transactions):
     def __init__(self, engine: Engine) -> None:
         self._engine, self._alias = engine, engine.settings.database
         if apps.apps_ready and not apps.is_installed(APP):
-            raise ConfigError(
-                f"Add {APP!r} to INSTALLED_APPS and migrate: sends in transactions need its outbox"
-            )
+            raise ConfigError(f"Add {APP!r} to INSTALLED_APPS and migrate: sends in transactions need its outbox")
         if self._alias not in connections:
             raise ConfigError(f"CELERY_IDEM['database'] is {self._alias!r}, which is not in DATABASES")
         self._senders = _Sender()
@@ -106,15 +104,11 @@ class DjangoTransactions(Transactions):
         try:
             self.flush()
         except StoreUnavailable as error:
-            log.warning(
-                "The jobs of this transaction stay in the outbox until a worker relays them: %s", error
-            )
+            log.warning("The jobs of this transaction stay in the outbox until a worker relays them: %s", error)
 
     def flush(self) -> None:
         sender = self._sender
-        if (
-            sender.flushing
-        ):  # In eager mode a job that is being delivered can send more, which the loop finds.
+        if sender.flushing:  # In eager mode a job that is being delivered can send more, which the loop finds.
             return
         sender.flushing = True
         try:

@@ -71,16 +71,10 @@ class Flow:
         return self._send(args, kwargs, options, here=True)
 
     def _send(
-        self,
-        args: Sequence[Any] | None,
-        kwargs: Mapping[str, Any] | None,
-        options: dict[str, Any],
-        here: bool,
+        self, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, options: dict[str, Any], here: bool
     ) -> Job[Any]:
         engine = Engine.of(app_of(self))
-        order = Compiler(engine, numbering()).order(
-            self.set(**options), Given(tuple(args or ()), kwargs or {})
-        )
+        order = Compiler(engine, numbering()).order(self.set(**options), Given(tuple(args or ()), kwargs or {}))
         return send(engine, [order], here).job(engine, order)
 
 
@@ -150,9 +144,7 @@ class Compiler:
         return order
 
     def hooks(self, **signatures: Any) -> dict[str, Order] | None:
-        return {
-            name: self.order(node, RESULT) for name, node in signatures.items() if node is not None
-        } or None
+        return {name: self.order(node, RESULT) for name, node in signatures.items() if node is not None} or None
 
     def _compile(self, node: Any, given: Given, options: Mapping[str, Any], depth: int) -> Order:
         if isinstance(node, dict):
@@ -160,13 +152,9 @@ class Compiler:
         if isinstance(node, Flow):
             if depth >= DEEPEST:
                 raise BadArguments(f"Flows can be nested {DEEPEST} deep, and this one is deeper")
-            return self._flow(
-                node, NOTHING if node.immutable else given, {**options, **node.options}, depth + 1
-            )
+            return self._flow(node, NOTHING if node.immutable else given, {**options, **node.options}, depth + 1)
         if isinstance(node, Step):
-            raise TypeError(
-                "step(..., undo=...) must be directly in a chain, which is what decides to undo it"
-            )
+            raise TypeError("step(..., undo=...) must be directly in a chain, which is what decides to undo it")
         if not isinstance(node, dict):
             raise TypeError(f"A flow is made of signatures, such as task.si(1), and flows; not of {node!r}")
         return self._task(node, NOTHING if node.get("immutable") else given, options)
@@ -179,9 +167,7 @@ class Compiler:
             return node
         node = canvas.maybe_signature(node, app=self._engine.app)
         if kind == "chunks" or kind.startswith("x"):
-            raise NotIdempotent(
-                f"Celery's {kind} runs tasks inside a plain one. Use a group or a Batch instead."
-            )
+            raise NotIdempotent(f"Celery's {kind} runs tasks inside a plain one. Use a group or a Batch instead.")
         flow = chord(node.tasks, node.body) if kind == "chord" else Flow(Kind(kind), tuple(node.tasks))
         options = {key: value for key, value in node.options.items() if key != "task_id"}
         return replace(flow, options=options, immutable=bool(node.immutable), args=tuple(node.args))
@@ -201,9 +187,7 @@ class Compiler:
 
     def _flow(self, flow: Flow, given: Given, options: Mapping[str, Any], depth: int) -> Order:
         if unusable := [key for key in (*_NATIVE, "task_id") if options.get(key)]:
-            raise NotIdempotent(
-                f"A flow does not take {unusable[0]}=. Use a step, on_failure= or idempotency_key=."
-            )
+            raise NotIdempotent(f"A flow does not take {unusable[0]}=. Use a step, on_failure= or idempotency_key=.")
         given = replace(given, args=(*given.args, *flow.args))
         each = {key: value for key, value in options.items() if key not in _FOR_THE_WHOLE}
         chosen = options.get("idempotency_key")
@@ -220,9 +204,7 @@ class Compiler:
         )
         order = Order(kind=flow.kind, lane=str(Lane(flow.kind.task)), steps=steps)
         order.id = digest(flow.kind.value, *(step.id + step.fingerprint for step in steps))
-        order.ttl = min(
-            (step.ttl for step in steps if step.ttl != FOREVER), default=FOREVER if steps else DEFAULT_TTL
-        )
+        order.ttl = min((step.ttl for step in steps if step.ttl != FOREVER), default=FOREVER if steps else DEFAULT_TTL)
         if chosen is not None:
             order.id, order.fingerprint = digest("flow", key), order.id
             order.ttl = order.ttl or DEFAULT_TTL
@@ -238,9 +220,7 @@ class Compiler:
             return self._compile(node, given, options, depth)
         order = self._compile(node.signature, given, options, depth)
         if order.kind is not Kind.TASK:
-            raise TypeError(
-                "step() takes one task's signature. Give each step of the inner flow its own undo."
-            )
+            raise TypeError("step() takes one task's signature. Give each step of the inner flow its own undo.")
         order.undo = self._compile(node.undo, RESULT, {}, depth)
         if order.undo.kind is not Kind.TASK:
             raise TypeError("undo= takes one task's signature, not a flow")

@@ -33,9 +33,7 @@ class Event:
     def subscribe(self, task: T) -> T:
         """Put this above `@idempotent_task`."""
         if type(task).__name__ == "function":
-            raise TypeError(
-                f"Put @subscribe above @idempotent_task, not below it: {task!r} is a plain function"
-            )
+            raise TypeError(f"Put @subscribe above @idempotent_task, not below it: {task!r} is a plain function")
         _subscribers[self.name].append(task)  # It is a proxy, and using it now would finalise the app.
         return task
 

@@ -45,9 +45,7 @@ _CANVAS = {
 
 
 def is_native(options: Mapping[str, Any]) -> bool:
-    return bool(options) and any(
-        options.get(key) for key in ("task_id", "link", "link_error", "chain", "chord")
-    )
+    return bool(options) and any(options.get(key) for key in ("task_id", "link", "link_error", "chain", "chord"))
 
 
 def adopt(
@@ -65,9 +63,7 @@ def adopt(
     request = {"ignore_result": plan.task.ignore_result, "reply_to": app.thread_oid, **request, "task": name}
     id = request["correlation_id"] = request["id"] = str(request.get("id") or uuid4())
     for links in ("callbacks", "errbacks"):
-        request[links] = [
-            canvas.maybe_signature(sig, app, clone=True) for sig in maybe_list(request.get(links)) or ()
-        ]
+        request[links] = [canvas.maybe_signature(sig, app, clone=True) for sig in maybe_list(request.get(links)) or ()]
     for callback in request["callbacks"]:
         callback.freeze()  # So that a relay which runs twice sends the same message twice.
     message = digest(id, name, str(request.get("replaced_task_nesting") or 0))
@@ -80,17 +76,13 @@ def adopt(
         if not delivered and not any(key in options for key in ("parent_id", "chord")):
             raise
         text = codec.dump_result((args, kwargs), plan.task.serializer, name)
-        order = Order(
-            text, plan.parameters.positional[: len(args)], id=message, lane=plan.lane((), {}, options)
-        )
+        order = Order(text, plan.parameters.positional[: len(args)], id=message, lane=plan.lane((), {}, options))
         order.error = codec.dump_error(error)
     add_headers(order, args, kwargs, {**options, "headers": {**(options.get("headers") or {}), ALIAS: id}})
 
     lane = Lane.parse(order.lane)
     routing = {key: value for key, value in lane.options.items() if "time_limit" not in key}
-    relay = Order(
-        id=stored_id(id), kind=Kind.RELAY, steps=(order,), ttl=order.ttl, fingerprint=message + order.id
-    )
+    relay = Order(id=stored_id(id), kind=Kind.RELAY, steps=(order,), ttl=order.ttl, fingerprint=message + order.id)
     relay.lane = str(Lane(Kind.RELAY.task, lane.queue, {**routing, "via": name}))
     relay.args = codec.dumps(request, plan.task.serializer, f"The canvas of {name}")
     relay.stamp = digest(message, order.id)[:16] if delivered else ""

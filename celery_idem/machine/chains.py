@@ -58,17 +58,11 @@ def _next_step(tx: Txn, chain: Record, previous: Member | None, was: str) -> Non
         previous = members.member(tx, chain, position - 1)
     chain.resuming, chain.undone = None, False
     if not step:
-        last = previous or Member(
-            SUCCESS, "", result=tx.value(chain, "args") or "null", identity=chain.identity
-        )
+        last = previous or Member(SUCCESS, "", result=tx.value(chain, "args") or "null", identity=chain.identity)
         jobs.succeed(tx, chain, last.result, last.identity)
         return
     if step.partial:
-        step = (
-            tx.world.bind(step, previous.result, previous.identity)
-            if previous
-            else members.fed(tx, chain, step)
-        )
+        step = tx.world.bind(step, previous.result, previous.identity) if previous else members.fed(tx, chain, step)
     chain.awaiting = True
     # Below `reached` the chain is going over old ground after an undo, and keeps what was not undone.
     if position < chain.reached and not was and (part := tx.part(chain, str(position))):
@@ -96,9 +90,7 @@ def _unwind(tx: Txn, chain: Record) -> None:
             chain.undoing = position
             return
         jobs.mark(
-            tx,
-            Waiter(chain.id, chain.run, chain.kind, str(position), position, SUCCESS),
-            replace(step, state=REVOKED),
+            tx, Waiter(chain.id, chain.run, chain.kind, str(position), position, SUCCESS), replace(step, state=REVOKED)
         )
         undo = _send_undo(tx, chain, position, step)
         if not job or job.run == step.run:
@@ -128,11 +120,7 @@ def _close_key(tx: Txn, step: Member, job: Record | None, undo: Order) -> None:
     """Put a record in the step's place that holds back whoever sends it, until the undo has succeeded."""
     closed = tx.system(step.job, Kind.UNDO, Phase.PARKED, step.task)
     if job:
-        closed.lane, closed.names, closed.args = (
-            job.lane,
-            job.names,
-            tx.stash(closed, "args", tx.value(job, "args")),
-        )
+        closed.lane, closed.names, closed.args = (job.lane, job.names, tx.stash(closed, "args", tx.value(job, "args")))
     jobs.give_steps(tx, closed, (Order(id=undo.id),))
     jobs.park(tx, closed)
 
@@ -145,9 +133,7 @@ def _cause(tx: Txn, chain: Record) -> Failure:
 
 def _end_unwinding(tx: Txn, chain: Record) -> None:
     error = _cause(tx, chain)
-    steps = {
-        position: members.member(tx, chain, position) for position in chain.undos if position < chain.cursor
-    }
+    steps = {position: members.member(tx, chain, position) for position in chain.undos if position < chain.cursor}
     if kept := [f"{step.task}[{step.job}]" for step in steps.values() if step.state == SUCCESS]:
         message = f"{error}. Not undone, because someone else has relied on it: {', '.join(kept)}."
         error = replace(Failure.of(FlowError, message), traceback=error.traceback)

@@ -4,22 +4,10 @@ from msgspec import Struct
 
 from ..errors import Cancelled, FlowError, InProgress, KeyConflict
 from ..keys import digest
-from ..record import (
-    ENDED,
-    FAILURE,
-    REVOKED,
-    SUCCESS,
-    Failure,
-    Kind,
-    Order,
-    Phase,
-    Record,
-    encode,
-    load_member,
-)
+from ..record import ENDED, FAILURE, REVOKED, SUCCESS, Failure, Kind, Order, Phase, Record, encode, load_member
 from . import jobs, members, runs
 from .members import STEP
-from .txn import Txn
+from .txn import Moved, Txn
 
 
 def advance(tx: Txn, flow: Record) -> None:
@@ -72,7 +60,7 @@ def _end(tx: Txn, flow: Record) -> None:
     elif flow.counts.succeeded < flow.size:
         first = tx.tagged(flow, [FAILURE if flow.counts.failed else REVOKED], -1, 1)
         if not first:
-            raise members.Moved(f"{flow} has lost its failed members")
+            raise Moved(f"{flow} has lost its failed members")
         members.give_up(tx, flow, members.error_of(load_member(first[0].data)))
     elif flow.kind is Kind.BATCH:
         members.fire(tx, flow, "on_success")
@@ -84,7 +72,7 @@ def _end(tx: Txn, flow: Record) -> None:
         while len(results) < flow.size:
             parts = tx.tagged(flow, [SUCCESS], len(results) - 1, 4 * STEP)
             if not parts:
-                raise members.Moved(f"{flow} has lost its members' results")
+                raise Moved(f"{flow} has lost its members' results")
             results += (load_member(part.data).result for part in parts)
         jobs.succeed(tx, flow, tx.world.join(results), digest(flow.run))
 
@@ -105,9 +93,7 @@ def feed(tx: Txn, step: Feed, token: str = "") -> Record:
     batch = _open(tx, step, token) if step.opens else jobs.current(tx, Order(id=step.batch.id))
     assert batch
     if token and not batch.closed and not batch.revoked and batch.token != token:
-        raise InProgress(
-            f"The producer of {batch} has lost its lease. Open the batch's key again to continue."
-        )
+        raise InProgress(f"The producer of {batch} has lost its lease. Open the batch's key again to continue.")
     if step.adds:
         _add(tx, batch, step.adds)
     if step.leaves and not batch.closed and batch.phase not in ENDED and batch.opening == step.batch.stamp:
@@ -124,9 +110,7 @@ def _open(tx: Txn, step: Feed, token: str) -> Record:
         tx.save(opener)
     if batch.phase is Phase.CANCELLED or batch.revoked:
         raise Cancelled(f"{batch} was revoked. Retry or forget it to use its key again.")
-    if batch.opening == step.batch.stamp or (
-        batch.closed and (batch.phase in ENDED or "on_complete" in batch.fired)
-    ):
+    if batch.opening == step.batch.stamp or (batch.closed and (batch.phase in ENDED or "on_complete" in batch.fired)):
         return batch
     # A job's retry need not wait until the lease of its own lost attempt is reclaimed.
     own = step.opener and batch.opener == step.opener and batch.token != token

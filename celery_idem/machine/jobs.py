@@ -55,11 +55,7 @@ def submit(tx: Txn, order: Order, waiter: Waiter | None = None, force: bool = Fa
         merged = _merge(tx, job, order, force)
     rely(tx, job, waiter)
     if waiter:
-        attach(
-            tx,
-            job,
-            replace(waiter, next_run=True) if job.again and _needs_another_run(job, order) else waiter,
-        )
+        attach(tx, job, replace(waiter, next_run=True) if job.again and _needs_another_run(job, order) else waiter)
     elif not job.sent and job.phase not in ENDED:
         job.sent = True
         tx.save(job)
@@ -111,9 +107,7 @@ def rely(tx: Txn, job: Record, waiter: Waiter | None = None) -> None:
 
 def create(tx: Txn, order: Order) -> Record:
     old = tx.get(order.id, guess=True)
-    job = tx.create(
-        Record(*astuple(order)[: len(_CALL)], id=order.id, lane=order.lane, run=order.stamp or nonce())
-    )
+    job = tx.create(Record(*astuple(order)[: len(_CALL)], id=order.id, lane=order.lane, run=order.stamp or nonce()))
     if old and old.phase is Phase.CANCELLED:
         job.effect = old.effect or old.run  # No success has been forgotten.
     job.args = tx.stash(job, "args", order.args)
@@ -231,12 +225,7 @@ def reopen(tx: Txn, job: Record) -> None:
             continue
         part = tx.part(flow, waiter.name)
         member = load_member(part.data) if part else None
-        if (
-            part
-            and member
-            and (member.tail or member.job) == job.id
-            and member.state not in (PENDING, SUCCESS)
-        ):
+        if part and member and (member.tail or member.job) == job.id and member.state not in (PENDING, SUCCESS):
             job.waiters += (_mark_open(tx, job, replace(waiter, state=part.tag)),)
             tx.save(flow)
             if flow.phase in ENDED:

@@ -4,18 +4,7 @@ from msgspec.structs import replace
 
 from ..errors import Cancelled, DamagedRecord, KeyConflict
 from ..keys import digest
-from ..record import (
-    PENDING,
-    REVOKED,
-    Failure,
-    Member,
-    Order,
-    Phase,
-    Record,
-    encode,
-    load_member,
-    load_orders,
-)
+from ..record import PENDING, REVOKED, Failure, Member, Order, Phase, Record, encode, load_member, load_orders
 from ..stores import NEVER
 from . import actions, jobs
 from .txn import Moved, Txn
@@ -87,9 +76,7 @@ def fire(tx: Txn, flow: Record, name: str) -> None:
         flow.fired += (name,)
         tx.save(flow)
         hook = flow.hooks[name]
-        deliver(
-            tx, tx.world.bind(hook, encode(flow.status), digest(flow.run, name)) if hook.partial else hook
-        )
+        deliver(tx, tx.world.bind(hook, encode(flow.status), digest(flow.run, name)) if hook.partial else hook)
 
 
 def deliver(tx: Txn, order: Order) -> None:

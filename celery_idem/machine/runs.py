@@ -100,9 +100,7 @@ def finish(tx: Txn, claimed: Record, outcome: Outcome) -> bool:
     elif outcome.phase is Phase.CANCELLED:
         job.error = outcome.error
         jobs.end(tx, job, Phase.CANCELLED)
-    elif outcome.error and (
-        (outcome.phase is Phase.FAILED and not job.borrowed) or outcome.error.is_a(OutcomeUnknown)
-    ):
+    elif outcome.error and ((outcome.phase is Phase.FAILED and not job.borrowed) or outcome.error.is_a(OutcomeUnknown)):
         jobs.fail(tx, job, outcome.error)
     else:
         if order := outcome.order:
@@ -137,9 +135,7 @@ def _requeue(tx: Txn, job: Record, error: Failure | None, delay: float, signal: 
         job.error = Failure.of(Cancelled, f"{job} was revoked")
         jobs.end(tx, job, Phase.CANCELLED)
     elif job.borrowed and not wanted:
-        jobs.fail(
-            tx, job, error or Failure.of(InProgress, f"{job} was put off, and its caller owns the retry")
-        )
+        jobs.fail(tx, job, error or Failure.of(InProgress, f"{job} was put off, and its caller owns the retry"))
     else:
         gates.leave(tx, job)
         due = max(job.borrowed, tx.now + round(delay * SECOND))

@@ -15,9 +15,7 @@ INLINE = 2000  # A longer value goes into a part, so that it is not rewritten wi
 STASHED = "@"
 TAGS = (PENDING, SUCCESS, FAILURE, REVOKED)  # In the order of Counts.
 _STEPS = {
-    (old, new): Counts(*((tag == new) - (tag == old) for tag in TAGS))
-    for old in ("", *TAGS)
-    for new in ("", *TAGS)
+    (old, new): Counts(*((tag == new) - (tag == old) for tag in TAGS)) for old in ("", *TAGS) for new in ("", *TAGS)
 }
 
 
@@ -136,9 +134,7 @@ class Txn:
         """Parts in order of position, as they will be after the commit."""
         edited = {part.name: part for part in self._parts.values() if part.owner == owner.run}
         stored = (
-            []
-            if owner.id in self._created
-            else list_parts(self.world.store, owner, tags, after, limit + len(edited))
+            [] if owner.id in self._created else list_parts(self.world.store, owner, tags, after, limit + len(edited))
         )
         parts = [part for part in stored if part.name not in edited]
         parts += [part for part in edited.values() if part.tag in tags and part.position > after]
@@ -154,18 +150,10 @@ class Txn:
     def value(self, owner: Record, name: str) -> str:
         """A record's `args` or `result`, wherever it is kept."""
         edited = self._parts.get((owner.run, name))
-        return (
-            edited.data
-            if edited and getattr(owner, name) == STASHED
-            else unstash(self.world.store, owner, name)
-        )
+        return edited.data if edited and getattr(owner, name) == STASHED else unstash(self.world.store, owner, name)
 
     def change(self) -> Change | None:
-        checks = [
-            (id, _version(self.known[id]))
-            for id in self.records
-            if id in self.unsure and id not in self.saved
-        ]
+        checks = [(id, _version(self.known[id])) for id in self.records if id in self.unsure and id not in self.saved]
         counts = [(id, add) for id, add in self._counts.items() if id not in self.saved and any(add)]
         writes = [write for id in self.saved if (write := self._write(id))]
         if not (writes or checks or counts or self.claim or self._parts):
@@ -178,11 +166,7 @@ class Txn:
         was_due = old.due if old and id in self.if_unrenewed else 0
         if new is None:
             return Write(id, old.version, "", 0, "", "", was_due=was_due) if old else None
-        if (
-            id in self._settled
-            and new.phase is Phase.PARKED
-            and new.kind in (Kind.GROUP, Kind.BATCH, Kind.TAIL)
-        ):
+        if id in self._settled and new.phase is Phase.PARKED and new.kind in (Kind.GROUP, Kind.BATCH, Kind.TAIL):
             # Other members may have ended since its counts were read, and a written row is not drained.
             new.due = self.now
         shelf = new.shelf

@@ -49,9 +49,9 @@ def advance_stirred(tx: Txn, stuck: dict[str, Failure | None]) -> None:
             continue
         if flow.phase not in (Phase.PARKED, Phase.UPKEEP) and not (flow.kind is Kind.BATCH and flow.token):
             continue
-        if error := stuck.get(id):
+        if failure := stuck.get(id):
             tx.check(id)
-            jobs.fail(tx, flow, error)
+            jobs.fail(tx, flow, failure)
         elif id in stuck or len(tx.saved) > BUDGET:
             if not flow.token:
                 flow.due = tx.now + (PUT_OFF if id in stuck else 0)

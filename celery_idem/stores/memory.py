@@ -119,9 +119,7 @@ class MemoryStore(Store):
 
     def tagged(self, owner: str, tag: str, after: int, limit: int) -> list[Part]:
         with self._lock:
-            parts = [
-                part for part in self._parts[owner].values() if part.tag == tag and part.position > after
-            ]
+            parts = [part for part in self._parts[owner].values() if part.tag == tag and part.position > after]
         return sorted(parts, key=lambda part: part.position)[:limit]
 
 

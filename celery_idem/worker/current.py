@@ -23,9 +23,7 @@ class Calls:
         self._seen: Counter[int] = Counter()
 
     def __call__(self, call: str) -> str:
-        short = int(
-            call[:14], 16
-        )  # A million of these have to fit in memory. A collision only skips a number.
+        short = int(call[:14], 16)  # A million of these have to fit in memory. A collision only skips a number.
         self._seen[short] += 1
         return digest(self._scope, call, str(self._seen[short]))
 
@@ -41,7 +39,5 @@ def current_job() -> "CurrentJob":
 
     run = running.get()
     if not run:
-        raise IdemError(
-            "No job is running here. Call the task or use .delay(); task.run() is the bare function."
-        )
+        raise IdemError("No job is running here. Call the task or use .delay(); task.run() is the bare function.")
     return CurrentJob(run)

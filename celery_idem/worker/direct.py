@@ -81,7 +81,7 @@ def _run(run: Run) -> Any:
         return run.execute(args, kwargs)
     except LeaseLost as error:
         raise InProgress(str(error)) from None
-    except BaseException:
+    except BaseException as error:
         if not run.done and not joined.get():  # Ctrl-C, say. The token may outlive this call.
             engine.patiently(partial(recover, engine, run.job.token, error, run.job.id))
         raise

@@ -56,9 +56,7 @@ def run_here(engine: Engine, id: str) -> bool:
         if job:
             outside = running.set(None)
             try:
-                run_claimed(
-                    engine, job, lambda task: eager_tracer(engine, task), limited=False, is_eager=True
-                )
+                run_claimed(engine, job, lambda task: eager_tracer(engine, task), limited=False, is_eager=True)
             finally:
                 running.reset(outside)
     return job is not None

@@ -47,9 +47,7 @@ class Events:
     def outcome(self, id: str, outcome: Outcome) -> None:
         error = outcome.error
         if outcome.phase is Phase.SUCCEEDED:
-            self.send(
-                "task-succeeded", id, result=codec.printable(outcome.result, 1024), runtime=outcome.took / 1e6
-            )
+            self.send("task-succeeded", id, result=codec.printable(outcome.result, 1024), runtime=outcome.took / 1e6)
         elif outcome.phase is Phase.CANCELLED:
             self.send("task-revoked", id, terminated=False, signum=None, expired=False)
         elif outcome.phase is not Phase.PARKED:

@@ -104,9 +104,7 @@ class Wake(Quiet):
         self.forked = "prefork" in type(pool).__module__
         if self.forked:
             self.lease = Engine.of(self.app).leases.keep(self.token)
-        self.request_dict[HEADER]["events"] = bool(
-            self.eventer and self.eventer.enabled and self.task.send_events
-        )
+        self.request_dict[HEADER]["events"] = bool(self.eventer and self.eventer.enabled and self.task.send_events)
         return super().execute_using_pool(pool, **kwargs)
 
     @property
@@ -187,12 +185,7 @@ def handle_messages(task: Any, app: Any, consumer: Any, **options: Any) -> Calla
             lane = Lane.parse(wake["lane"])
             if lane.options.get("via", lane.task) != task.name:
                 raise ValueError("it names another task")
-            wake = {
-                "lane": wake["lane"],
-                "number": int(wake["number"]),
-                "pace": int(wake["pace"]),
-                "token": nonce(),
-            }
+            wake = {"lane": wake["lane"], "number": int(wake["number"]), "pace": int(wake["pace"]), "token": nonce()}
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InvalidTaskError(f"A wake-up for {task.name} is malformed: {error!r}") from None
         wake["alone"] = bool(bucket or consumer.controller.max_tasks_per_child)

@@ -134,11 +134,7 @@ class Run:
         finally:
             running.reset(reset)
         if not self.done:  # `before_start` or the result backend raised, and the body never began.
-            cause = (
-                traced.info.retval
-                if traced.info
-                else BadArguments(f"{self.plan.name}.__call__ skipped the body")
-            )
+            cause = traced.info.retval if traced.info else BadArguments(f"{self.plan.name}.__call__ skipped the body")
             self.record(judge(self.engine, self.plan, self.job, cause))
 
     def traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

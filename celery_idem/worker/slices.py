@@ -44,9 +44,7 @@ def run_claimed(
     run = Run(engine, job, worker, cached, then)
     if job.expires or (limited and run.plan.limit):
         limit = _gate(run) if limited else None
-        admitted = engine.patiently(
-            lambda: engine.transact(lambda tx: runs.admit(tx, job, limit), [job])
-        ).value
+        admitted = engine.patiently(lambda: engine.transact(lambda tx: runs.admit(tx, job, limit), [job])).value
         if not admitted:
             return None
         run.job = admitted
@@ -95,9 +93,7 @@ class Slice:
             try:
                 self._work(paces)
             except StoreUnavailable:
-                resends -= (
-                    1  # The message may go: the jobs are in the store, and a sweeper will send another.
-                )
+                resends -= 1  # The message may go: the jobs are in the store, and a sweeper will send another.
             if engine.store.resends != resends:
                 engine.patiently(lambda: recover(engine, self._token, None))
         for lane, times in paces.items():
@@ -115,13 +111,7 @@ class Slice:
         while job:
             began, self._followed, self._emptied = monotonic(), "", False
             run = run_claimed(
-                engine,
-                job,
-                self._tracer,
-                worker=self._worker,
-                cached=cached,
-                then=self._next,
-                events=self._events,
+                engine, job, self._tracer, worker=self._worker, cached=cached, then=self._next, events=self._events
             )
             if run:
                 paces.setdefault(job.lane, []).append(monotonic() - began)
@@ -144,9 +134,7 @@ class Slice:
         return self._engine.app.tasks[name].tracer
 
     def _claim(self, tx: Txn) -> None:
-        tx.claim = Claim(
-            self._place[0], self._running, self._token, self._engine.leases.until(), self._place[1]
-        )
+        tx.claim = Claim(self._place[0], self._running, self._token, self._engine.leases.until(), self._place[1])
 
     def _next(self, tx: Txn) -> None:
         """Take the next job in the commit that records this one: a step that it made ready, or the lane's first."""
@@ -154,11 +142,7 @@ class Slice:
         if monotonic() >= self._deadline:
             return
         for job in tx.written():
-            if (
-                job.phase is Phase.READY
-                and self._can_follow(job)
-                and not tx.get(gates.pause_id(job.task), True)
-            ):
+            if job.phase is Phase.READY and self._can_follow(job) and not tx.get(gates.pause_id(job.task), True):
                 self._followed = runs.take(tx, job, self._token).id
                 return
         # Should this process die in Celery's hooks for this job, the next would count as interrupted.

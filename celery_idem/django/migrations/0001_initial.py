@@ -12,26 +12,18 @@ class Migration(migrations.Migration):
         migrations.CreateModel(
             name="Hint",
             fields=[
-                (
-                    "shelf",
-                    celery_idem.django.models.ExactField(max_length=640, primary_key=True, serialize=False),
-                ),
+                ("shelf", celery_idem.django.models.ExactField(max_length=640, primary_key=True, serialize=False)),
                 ("sent", models.BigIntegerField()),
                 ("seen", models.BigIntegerField()),
                 ("touched", models.BigIntegerField()),
                 ("pace", models.BigIntegerField()),
             ],
-            options={
-                "default_permissions": (),
-            },
+            options={"default_permissions": ()},
         ),
         migrations.CreateModel(
             name="Job",
             fields=[
-                (
-                    "id",
-                    celery_idem.django.models.ExactField(max_length=32, primary_key=True, serialize=False),
-                ),
+                ("id", celery_idem.django.models.ExactField(max_length=32, primary_key=True, serialize=False)),
                 ("version", celery_idem.django.models.ExactField(max_length=16)),
                 ("shelf", celery_idem.django.models.ExactField(max_length=640)),
                 ("due", models.BigIntegerField()),
@@ -54,12 +46,7 @@ class Migration(migrations.Migration):
         migrations.CreateModel(
             name="Outbox",
             fields=[
-                (
-                    "id",
-                    models.BigAutoField(
-                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
-                    ),
-                ),
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
                 ("sender", celery_idem.django.models.ExactField(max_length=16)),
                 ("entry", celery_idem.django.models.DataField()),
             ],

@@ -1,0 +1,14 @@
+"""The shop's pages, and the admin, which also shows the jobs."""
+
+from django.contrib import admin
+from django.urls import path
+
+from shop import views
+
+urlpatterns = [
+    path("", views.checkout, name="checkout"),
+    path("orders/<uuid:token>/", views.order_detail, name="order"),
+    path("imports/", views.upload_products, name="upload"),
+    path("imports/<int:pk>/", views.upload_detail, name="upload-detail"),
+    path("admin/", admin.site.urls),
+]

@@ -1,0 +1,44 @@
+"""A payment gateway. A request with a key that it has seen gets the first answer again, and moves no money.
+
+Its faults: "decline" and "down" move no money; "timeout" and "hang" move it, and then give no answer.
+"""
+
+import time
+
+from . import Unavailable, next_fault, query
+
+
+class CardDeclined(Exception):
+    pass
+
+
+def charge(order_id, cents, idempotency_key=None):
+    """Returns the id of the charge."""
+    return _book("charge", order_id, cents, idempotency_key)
+
+
+def refund(charge_id, idempotency_key=None):
+    [charged] = query("SELECT * FROM ledger WHERE id = ?", charge_id)
+    return _book("refund", charged["order_id"], -charged["cents"], idempotency_key)
+
+
+def ledger(order_id):
+    return query("SELECT * FROM ledger WHERE order_id = ? ORDER BY id", order_id)
+
+
+def _book(kind, order_id, cents, key):
+    fault = next_fault("gateway")
+    if fault == "decline":
+        raise CardDeclined("The card was declined")
+    if fault == "down":
+        raise Unavailable("The gateway answered 503")
+    [entry] = query(
+        "INSERT INTO ledger (kind, order_id, cents, key) VALUES (?, ?, ?, ?) "
+        "ON CONFLICT (key) DO UPDATE SET requests = requests + 1 RETURNING id",
+        *(kind, order_id, cents, key),
+    )
+    if fault == "hang":
+        time.sleep(120)
+    if fault in ("hang", "timeout"):
+        raise Unavailable("The gateway did not answer")
+    return entry["id"]

@@ -1,0 +1,105 @@
+"""The shop's jobs, each with one operation. Their queues and limits are in settings.py."""
+
+from django.conf import settings
+from django.core.mail import send_mail
+from django.db import transaction
+from django.db.models import F
+
+from celery_idem import Batch, RetryPolicy, Snooze, chain, current_job, get_job, idempotent_task, step
+from outside import analytics, gateway
+
+from . import catalogue
+from .events import order_completed
+from .models import AuditEntry, Order, Product, Upload
+
+# Only the Django store can commit a job's record together with its rows. So that the shop is also right on Redis,
+# the atomic tasks here are safe to repeat as well.
+ATOMIC = settings.CELERY_IDEM["store"] == "django"
+
+
+class OutOfStock(Exception):
+    pass
+
+
+def order_flow(order_id):
+    # Once the inner chain has succeeded it is final: no later failure refunds the order.
+    sale = chain(step(charge.si(order_id), undo=refund.s()), reserve.si(order_id), on_failure=fail_order.s(order_id))
+    return chain(sale, complete_order.si(order_id))
+
+
+@idempotent_task(retry=[RetryPolicy(on=gateway.CardDeclined, attempts=1, no_effect=True), RetryPolicy()])
+def charge(order_id: int) -> int:
+    order = Order.objects.get(pk=order_id)
+    return gateway.charge(order_id, order.cents, idempotency_key=current_job().idempotency_key)
+
+
+@idempotent_task
+def refund(charge_id: int) -> int:
+    return gateway.refund(charge_id, idempotency_key=current_job().idempotency_key)
+
+
+@idempotent_task(atomic=ATOMIC, retry=[RetryPolicy(on=OutOfStock, attempts=1), RetryPolicy()])
+def reserve(order_id: int) -> None:
+    with transaction.atomic():
+        order = Order.objects.get(pk=order_id)
+        if Order.objects.filter(pk=order_id, reserved=False).update(reserved=True):
+            in_stock = Product.objects.filter(pk=order.product_id, stock__gte=order.quantity)
+            if not in_stock.update(stock=F("stock") - order.quantity):
+                raise OutOfStock(f"Fewer than {order.quantity} are left")
+
+
+@idempotent_task
+def fail_order(status, order_id: int) -> None:
+    Order.objects.filter(pk=order_id, status=Order.Status.PLACED).update(status=Order.Status.FAILED)
+
+
+@idempotent_task
+def complete_order(order_id: int) -> None:
+    Order.objects.filter(pk=order_id).update(status=Order.Status.COMPLETED)
+    order_completed.publish(order_id)
+
+
+@order_completed.subscribe
+@idempotent_task
+def send_confirmation(order_id: int) -> None:
+    order = Order.objects.get(pk=order_id)
+    send_mail(f"Your order {order_id}", f"{order.quantity} x {order.product} is on its way.", None, [order.email])
+
+
+@order_completed.subscribe
+@idempotent_task
+def track_order(order_id: int) -> None:
+    try:
+        analytics.track("purchase", order_id, idempotency_key=current_job().idempotency_key)
+    except analytics.TooManyRequests as error:
+        raise Snooze(error.retry_after) from error
+
+
+@order_completed.subscribe
+@idempotent_task(atomic=ATOMIC)
+def audit_order(order_id: int) -> None:
+    AuditEntry.objects.get_or_create(order_id=order_id, action="completed")
+
+
+@idempotent_task
+def import_upload(upload_id: int) -> None:
+    with Batch(on_complete=send_summary.s(upload_id)) as batch:
+        Upload.objects.filter(pk=upload_id).update(batch_id=batch.job.id)
+        batch.add(import_row.s(upload_id, row) for row in Upload.objects.get(pk=upload_id).rows)
+
+
+@idempotent_task(atomic=ATOMIC, retry=[RetryPolicy(on=catalogue.BadRow, attempts=1), RetryPolicy()])
+def import_row(upload_id: int, row: dict) -> None:
+    """`upload_id` is here for the key: the same row in a later upload is a new job."""
+    Product.objects.bulk_create(
+        [catalogue.product(row)], update_conflicts=True, unique_fields=["sku"], update_fields=["name", "price", "stock"]
+    )
+
+
+@idempotent_task
+def send_summary(status, upload_id: int) -> None:
+    upload = Upload.objects.get(pk=upload_id)
+    bad_rows = [f"Line {job.args[1]['line']}: {job.result}" for job in get_job(status["id"]).members(state="FAILURE")]
+    upload.summary = "\n".join([f"Imported {status['succeeded']:,} of {status['total']:,} rows.", *bad_rows])
+    upload.save(update_fields=["summary"])
+    send_mail(f"Your import of {upload.name!r}", upload.summary, None, [upload.email])

@@ -162,6 +162,7 @@ class Waiter(Struct, frozen=True, array_like=True):
     state: str = ""  # What that part says now.
     next_run: bool = False
     stands_for: str = ""  # For a tail: the member's id.
+    undoable: bool = False  # The flow is a chain with an undo for this step.
 
 
 class Member(Struct, omit_defaults=True):
@@ -225,10 +226,13 @@ class Data(Call):
     error: Failure | None = None
     crashes: int = 0
     expires: int = 0
+    expired: bool = False
     revoked: bool = False
     again: Order | None = None  # One more run, after this one.
+    sent_again: bool = False  # As `sent`, for that run.
     borrowed: int = 0  # A direct call runs it. The due time to go back to.
-    owner: str = ""  # The run of the one chain that may undo it.
+    undoer: Waiter | None = None  # The one chain that may undo it.
+    owner: str = ""  # For trash: the run whose parts are to be deleted.
     batches: tuple[str, ...] = ()
     ticket: int = 0  # Its position in a gate's line.
     has_parts: bool = False
@@ -243,6 +247,7 @@ class Data(Call):
     forced: bool = False  # A person resumed it, so cancelled members run too.
     revoking: int = -1  # The position up to which members have been revoked.
     undos: tuple[int, ...] = ()
+    shared: tuple[str, ...] = ()  # The runs of those steps on which someone else has relied.
     undoing: int | None = None  # Steps below this position remain to be undone.
     undone: bool = False
     restart: bool = False  # It was resumed while it was being undone.

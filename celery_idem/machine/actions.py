@@ -1,8 +1,8 @@
 """What a person can do to a job. Each returns whether it changed anything, and none frees a running key."""
 
-from ..errors import Cancelled, InProgress
+from ..errors import Cancelled, FlowError, InProgress
 from ..record import ENDED, Failure, Kind, Phase, Record
-from . import gates, jobs
+from . import gates, jobs, waiters
 from .txn import Txn
 
 
@@ -11,12 +11,10 @@ def retry(tx: Txn, job: Record) -> bool:
     if job.phase in (Phase.LATER, Phase.BACKOFF):
         jobs.schedule(tx, job, tx.now)
     elif job.phase in (Phase.FAILED, Phase.CANCELLED):
-        # If earlier steps have been undone, they have to run again first.
-        undo = any(waiter.position < 0 for waiter in job.waiters)
-        undone = [flow for flow in jobs.ancestors(tx, job, open_only=False) if flow.undone and not undo]
+        undone = _undone_above(tx, job)
         job.sent = job.sent or not job.waiters
         if undone and job.unknown:
-            job.error = None
+            job.error = Failure.of(FlowError, f"{job} runs again once its chain has repeated the steps before it")
             tx.save(job)
         for record in undone or [job]:
             jobs.revive(tx, record, force=True)
@@ -27,13 +25,30 @@ def retry(tx: Txn, job: Record) -> bool:
     return True
 
 
+def _undone_above(tx: Txn, job: Record) -> list[Record]:
+    """The outermost chains that have to repeat undone steps before this job may run again."""
+    ties = [waiter for below in (job, *waiters.ancestors(tx, job, open_only=False)) for waiter in below.waiters]
+    if any(waiter.position < 0 for waiter in ties):
+        return []  # The job is an undo, or part of one.
+    undone = {flow.id: flow for tie in ties if (flow := waiters.flow_of(tx, tie)) and waiters.went_back(flow, tie)}
+    return [
+        flow
+        for flow in undone.values()
+        if not any(above.id in undone for above in waiters.ancestors(tx, flow, open_only=False))
+    ]
+
+
 def revoke(tx: Txn, job: Record) -> bool:
     """Stop a job from running. A body that has begun runs to its end, and is not tried again."""
-    if job.phase in (Phase.SUCCEEDED, Phase.CANCELLED) or job.revoked or job.kind is Kind.UNDO:
+    if job.phase in (Phase.SUCCEEDED, Phase.CANCELLED) or (job.revoked and job.phase is not Phase.FAILED):
         return False
+    if job.kind is Kind.UNDO:  # The undo goes on. Only the run that waits for it can be revoked.
+        job.revoked = job.again is not None
+        tx.save(job)
+        return job.revoked
     if job.kind is Kind.RELAY and job.cursor and not job.counts.open:
         return False  # Its job has ended, and the canvas has to hear how.
-    job.revoked, job.again = True, None
+    job.revoked, job.again, job.sent_again = True, None, False
     tx.save(job)
     if job.phase is Phase.FAILED:
         jobs.reopen(tx, job)
@@ -50,6 +65,8 @@ def resolve(tx: Txn, job: Record, result: str) -> bool:
     """Declare a job done."""
     if job.phase is Phase.SUCCEEDED:
         return False
+    if job.kind is Kind.UNDO:
+        raise InProgress(f"{job} is being undone. Retry or resolve its undo instead.")
     _refuse_if_busy(job)
     jobs.reopen(tx, job)
     job.damaged = ""

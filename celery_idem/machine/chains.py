@@ -3,8 +3,9 @@
 from msgspec.structs import replace
 
 from ..errors import FlowError
-from ..record import REVOKED, SUCCESS, Failure, Kind, Member, Order, Phase, Record, Waiter
-from . import gates, jobs, members
+from ..keys import digest
+from ..record import REVOKED, SUCCESS, Failure, Kind, Member, Order, Phase, Record, Waiter, load_member
+from . import actions, gates, jobs, members, waiters
 from .txn import Txn
 
 STEPS = 8  # Finished steps skipped in one commit.
@@ -83,22 +84,19 @@ def _unwind(tx: Txn, chain: Record) -> None:
         _end_unwinding(tx, chain)
         return
     step = members.member(tx, chain, position)
-    if step.state == SUCCESS:
+    if step.state == SUCCESS and step.run in chain.shared:
+        chain.undoing = position
+    elif step.state == SUCCESS:
+        waiter = Waiter(chain.id, chain.run, chain.kind, str(position), position, SUCCESS)
+        waiters.mark(tx, waiter, replace(step, state=REVOKED, tail=""))
         job = tx.get(step.job)
-        tx.check(step.job)
-        if job and job.run == step.run and job.owner != chain.run:
-            chain.undoing = position
-            return
-        jobs.mark(
-            tx, Waiter(chain.id, chain.run, chain.kind, str(position), position, SUCCESS), replace(step, state=REVOKED)
-        )
         undo = _send_undo(tx, chain, position, step)
         if not job or job.run == step.run:
             _close_key(tx, step, job, undo)
     elif (undone := members.member(tx, chain, f"undo{position}")).state == SUCCESS:
         chain.undoing = position
     elif resumed:
-        _send_undo(tx, chain, position, step)
+        _send_undo(tx, chain, position, step, undone.job)
     else:
         message = f"{_cause(tx, chain)}. Undoing {step.task} then failed with {members.error_of(undone)}."
         members.fire(tx, chain, "on_failure")
@@ -106,13 +104,19 @@ def _unwind(tx: Txn, chain: Record) -> None:
         jobs.fail(tx, chain, Failure.of(FlowError, f"{message} Retry job {undone.job}."))
 
 
-def _send_undo(tx: Txn, chain: Record, position: int, step: Member) -> Order:
+def _send_undo(tx: Txn, chain: Record, position: int, step: Member, id: str = "") -> Order:
     undo = members.steps_from(tx, chain, position)[0].undo
     assert undo
     undo = tx.world.bind(undo, step.result, step.identity) if undo.partial else undo
-    undo = replace(undo, cause=step.run, since=step.ended)
+    other = tx.get(undo.id)
+    if not id and other and other.cause not in ("", step.run) and other.phase is not Phase.SUCCEEDED:
+        id = digest(undo.id, step.run)  # The same call is still undoing another run, and each needs its own.
+    undo = replace(undo, id=id or undo.id, cause=step.run, since=step.ended)
     chain.undone = True
     jobs.wait_for(tx, chain, undo, f"undo{position}", -1)
+    if (job := tx.get(undo.id)) and not job.cause:
+        job.cause = step.run  # Someone has sent the same call since the step ran. It counts, for this run only.
+        tx.save(job)
     return undo
 
 
@@ -121,8 +125,9 @@ def _close_key(tx: Txn, step: Member, job: Record | None, undo: Order) -> None:
     closed = tx.system(step.job, Kind.UNDO, Phase.PARKED, step.task)
     if job:
         closed.lane, closed.names, closed.args = (job.lane, job.names, tx.stash(closed, "args", tx.value(job, "args")))
-    jobs.give_steps(tx, closed, (Order(id=undo.id),))
+    jobs.give_steps(tx, closed, (Order(id=undo.id, ttl=undo.ttl),))
     jobs.park(tx, closed)
+    _await_only_step(tx, closed, -1)
 
 
 def _cause(tx: Txn, chain: Record) -> Failure:
@@ -151,7 +156,8 @@ def _await_only_step(tx: Txn, flow: Record, position: int) -> Member | None:
     """Send a flow's one step, or send it again. Returns it once it has ended."""
     if not flow.counts.open and (not flow.cursor or flow.resuming is not None):
         part = tx.part(flow, "0") if flow.cursor else None
-        jobs.wait_for(tx, flow, members.steps_from(tx, flow, 0)[0], "0", position, part.tag if part else "")
+        if not part or load_member(part.data).state != SUCCESS:
+            jobs.wait_for(tx, flow, members.steps_from(tx, flow, 0)[0], "0", position, part.tag if part else "")
     flow.cursor, flow.resuming = 1, None
     tx.save(flow)
     return None if flow.counts.open else members.member(tx, flow, 0)
@@ -161,7 +167,9 @@ def advance_undo(tx: Txn, closed: Record) -> None:
     undo = _await_only_step(tx, closed, -1)
     if undo and undo.state == SUCCESS:
         if closed.again:
-            jobs.run_again(tx, closed, closed.again, list(closed.waiters))
+            job = jobs.run_again(tx, closed, closed.again, list(closed.waiters))
+            if closed.revoked:
+                actions.revoke(tx, job)
         else:
             tx.delete(closed.id)
 

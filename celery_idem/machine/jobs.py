@@ -1,6 +1,5 @@
 """How a job is sent, merged, awaited, resumed and ended."""
 
-from collections.abc import Iterator
 from math import ceil
 
 from msgspec.structs import astuple, replace
@@ -29,6 +28,8 @@ from ..record import (
 from ..stores import NEVER, Counts, Part
 from . import gates
 from .txn import Txn
+from .waiters import ancestors as ancestors
+from .waiters import flow_of, mark, mark_open, note_if_shared, refuse_cycle, rely, went_back
 
 READABLE = 600  # Seconds for which even a forgotten job's result can be read.
 INLINE_STEPS = 4000
@@ -40,12 +41,13 @@ _DUPLICATE = Counts(duplicates=1)
 def submit(tx: Txn, order: Order, waiter: Waiter | None = None, force: bool = False) -> tuple[Record, bool]:
     """Make sure that the order's job runs, or has. Returns it, and whether the order was merged into it."""
     job = current(tx, order)
-    if job and waiter and job.phase is not Phase.SUCCEEDED and not _needs_another_run(job, order):
-        _refuse_cycle(tx, job, waiter)
+    awaits_flow = job and job.kind is not Kind.TASK and job.phase is not Phase.SUCCEEDED
+    if job and awaits_flow and waiter and (flow := tx.get(waiter.flow)):
+        refuse_cycle(tx, flow, job)
     merged = False
     if job is None:
         job = create(tx, order)
-        job.owner = waiter.run if waiter and order.undo else ""
+        job.undoer = waiter if order.undo else None
         start(tx, job, order)
     elif order.stamp and order.stamp in (job.run, job.stamp, job.again and job.again.stamp):
         pass  # The same request, delivered twice.
@@ -54,8 +56,12 @@ def submit(tx: Txn, order: Order, waiter: Waiter | None = None, force: bool = Fa
     else:
         merged = _merge(tx, job, order, force)
     rely(tx, job, waiter)
+    next_run = job.again is not None and _needs_another_run(job, order)
     if waiter:
-        attach(tx, job, replace(waiter, next_run=True) if job.again and _needs_another_run(job, order) else waiter)
+        attach(tx, job, replace(waiter, next_run=True) if next_run else waiter)
+    elif next_run:
+        job.sent_again = True
+        tx.save(job)
     elif not job.sent and job.phase not in ENDED:
         job.sent = True
         tx.save(job)
@@ -86,23 +92,17 @@ def _is_spent(tx: Txn, job: Record, order: Order) -> bool:
         return False
     if order.cause and order.cause != job.cause and (job.cause or job.due < order.since):
         return True  # It undid another run.
-    if order.outdates == job.run and job.phase is Phase.SUCCEEDED:
-        return True
-    return job.ttl == 0 or (job.ttl != FOREVER and job.due + job.ttl * SECOND <= tx.now)
+    if order.outdates == job.run and (job.revoked or job.phase is Phase.SUCCEEDED):
+        return not job.revoked
+    return job.expired or job.ttl == 0 or (job.ttl != FOREVER and job.due + job.ttl * SECOND <= tx.now)
 
 
 def _needs_another_run(job: Record, order: Order) -> bool:
     if job.kind is Kind.UNDO:
         return True
     begun = job.phase is Phase.RUNNING or (job.phase is Phase.PARKED and order.kind is Kind.TASK)
-    return begun and (order.ttl == 0 or order.outdates == job.run)
-
-
-def rely(tx: Txn, job: Record, waiter: Waiter | None = None) -> None:
-    """Once someone other than its chain has asked for a step, it is never undone."""
-    if job.owner and not (waiter and waiter.run == job.owner):
-        job.owner = ""
-        tx.save(job)
+    # A poller that has been revoked must not bring itself back.
+    return begun and (not job.revoked if order.outdates == job.run else order.ttl == 0)
 
 
 def create(tx: Txn, order: Order) -> Record:
@@ -185,7 +185,7 @@ def _merge(tx: Txn, job: Record, order: Order, force: bool) -> bool:
 
 def revive(tx: Txn, job: Record, order: Order | None = None, force: bool = False) -> None:
     """Give a failed job fresh attempts, and the order's arguments if there is one."""
-    job.stamp = order.stamp if order else ""
+    job.stamp = (order and order.stamp) or job.stamp
     if job.kind is not Kind.TASK:
         resume(tx, job, force)
         return
@@ -198,7 +198,7 @@ def reset(tx: Txn, job: Record, order: Order | None) -> None:
         for name in (*_CALL, "lane"):
             setattr(job, name, getattr(order, name))
         job.args = tx.stash(job, "args", order.args)
-    job.attempts = job.crashes = 0
+    job.attempts = job.crashes = job.expires = 0
     job.error, job.revoked = None, False
     reopen(tx, job)
 
@@ -207,7 +207,8 @@ def resume(tx: Txn, flow: Record, force: bool) -> None:
     """Have a flow send its failed members again; with `force`, its cancelled ones too."""
     if flow.revoked and not force:
         return
-    flow.resuming, flow.forced, flow.revoked, flow.revoking = -1, force, False, -1
+    flow.forced = force or (flow.forced and flow.phase not in ENDED)
+    flow.resuming, flow.revoked, flow.revoking = -1, False, -1
     tx.save(flow)
     if flow.phase is not Phase.RUNNING:
         reopen(tx, flow)
@@ -215,38 +216,40 @@ def resume(tx: Txn, flow: Record, force: bool) -> None:
 
 
 def reopen(tx: Txn, job: Record) -> None:
-    """The job is about to run again, so the flows that saw it fail wait for it again."""
-    waiters, job.waiters = job.waiters, tuple(waiter for waiter in job.waiters if waiter.state == PENDING)
-    for waiter in waiters:
-        flow = tx.get(waiter.flow) if waiter.state != PENDING else None
-        if not flow or flow.run != waiter.run or flow.kind is Kind.RELAY:
-            continue
-        if waiter.position >= 0 and (flow.revoked or flow.undone):
-            continue
-        part = tx.part(flow, waiter.name)
-        member = load_member(part.data) if part else None
-        if part and member and (member.tail or member.job) == job.id and member.state not in (PENDING, SUCCESS):
-            job.waiters += (_mark_open(tx, job, replace(waiter, state=part.tag)),)
-            tx.save(flow)
-            if flow.phase in ENDED:
-                reopen(tx, flow)
-                park(tx, flow)
+    """The job is about to run again, so the flows that saw it fail wait for it again, and theirs for them."""
+    queue = [job]
+    for below in queue:
+        waiters = []
+        for waiter in below.waiters:
+            if waiter.state == PENDING:
+                waiters.append(waiter)
+            elif not (flow := flow_of(tx, waiter)) or flow.kind is Kind.RELAY or flow.phase is Phase.SUCCEEDED:
+                continue
+            elif went_back(flow, waiter) or (flow.revoked and waiter.position >= 0):
+                waiters.append(waiter)
+            elif part := _failed_part(tx, flow, waiter, below):
+                waiters.append(mark_open(tx, below, replace(waiter, state=part.tag)))
+                tx.save(flow)
+                if flow.phase in ENDED:
+                    park(tx, flow)
+                    queue.append(flow)
+        below.waiters, below.expired = tuple(waiters), False
 
 
-def mark(tx: Txn, waiter: Waiter, member: Member) -> Waiter:
-    """Write a flow's copy of a member's state."""
-    tag = member.state if waiter.position >= 0 or member.state == PENDING else ""
-    tx.put(Part(waiter.run, waiter.name, tag, waiter.position, encode(member)), waiter.flow, waiter.state)
-    return replace(waiter, state=tag)
-
-
-def _mark_open(tx: Txn, job: Record, waiter: Waiter) -> Waiter:
-    return mark(tx, waiter, Member(PENDING, waiter.stands_for or job.id, tail=waiter.stands_for and job.id))
+def _failed_part(tx: Txn, flow: Record, waiter: Waiter, job: Record) -> Part | None:
+    part = tx.part(flow, waiter.name)
+    member = part and load_member(part.data)
+    return part if member and (member.tail or member.job) == job.id and member.state not in (PENDING, SUCCESS) else None
 
 
 def wait_for(tx: Txn, flow: Record, order: Order, name: str, position: int, was: str = "") -> None:
     """Send a flow's member. One that cannot be sent counts as failed."""
-    _submit_member(tx, order, Waiter(flow.id, flow.run, flow.kind, name, position, was), flow.forced)
+    waiter = Waiter(flow.id, flow.run, flow.kind, name, position, was, undoable=order.undo is not None)
+    old = load_member(part.data) if was not in ("", SUCCESS) and (part := tx.part(flow, name)) else None
+    if old and old.tail and old.job == order.id:
+        # The member itself has succeeded, and may be forgotten by now. It is its batches that failed.
+        order, waiter = Order(id=old.tail), replace(waiter, stands_for=old.job)
+    _submit_member(tx, order, waiter, flow.forced)
     tx.save(flow)
 
 
@@ -269,29 +272,9 @@ def attach(tx: Txn, job: Record, waiter: Waiter) -> None:
     else:
         # Reviving the job may just have reopened this very part.
         reopened = any(other.state == PENDING for other in set(job.waiters).difference(others))
-        waiter = _mark_open(tx, job, replace(waiter, state=PENDING) if reopened else waiter)
+        waiter = mark_open(tx, job, replace(waiter, state=PENDING) if reopened else waiter)
     job.waiters = (*others, waiter)
     tx.save(job)
-
-
-def ancestors(tx: Txn, record: Record, open_only: bool) -> Iterator[Record]:
-    """The flows that wait for a record, and those that wait for them, nearest first."""
-    seen, queue = {record.id}, [record]
-    for below in queue:
-        for waiter in below.waiters:
-            if waiter.flow not in seen and (waiter.state == PENDING or not open_only):
-                seen.add(waiter.flow)
-                if (flow := tx.get(waiter.flow)) and flow.run == waiter.run:
-                    queue.append(flow)
-                    yield flow
-
-
-def _refuse_cycle(tx: Txn, job: Record, waiter: Waiter) -> None:
-    if job.kind is not Kind.TASK and (flow := tx.get(waiter.flow)):
-        for above in (flow, *ancestors(tx, flow, open_only=True)):
-            tx.check(above.id)
-            if above.id == job.id:
-                raise Deadlock(f"{flow} and {job} would wait for each other for ever")
 
 
 def _report(tx: Txn, job: Record, waiter: Waiter, eager: bool = True) -> Waiter:
@@ -300,6 +283,8 @@ def _report(tx: Txn, job: Record, waiter: Waiter, eager: bool = True) -> Waiter:
     member.run, member.tail = (job.cause, job.id) if waiter.stands_for else (job.run, "")
     if job.phase is Phase.SUCCEEDED:
         member.result, member.identity = tx.value(job, "result"), job.identity
+        if waiter.undoable and not waiter.stands_for:
+            note_if_shared(tx, job, waiter)
         if batches := [id for id in job.batches if (b := tx.get(id)) and b.phase is not Phase.SUCCEEDED]:
             tail = Order(id=digest("tail", job.run), lane=str(Lane(Kind.TAIL.task)), kind=Kind.TAIL)
             tail.args, tail.cause, tail.steps = member.result, job.run, tuple(Order(id=id) for id in batches)
@@ -346,16 +331,16 @@ def end(tx: Txn, job: Record, phase: Phase) -> None:
         run_again(tx, job, again, later)
 
 
-def run_again(tx: Txn, job: Record, order: Order, waiters: list[Waiter]) -> None:
-    job.again = None
-    if job.phase is Phase.FAILED:
-        revive(tx, job, order)
-    else:
+def run_again(tx: Txn, job: Record, order: Order, waiters: list[Waiter]) -> Record:
+    sent, job.again, job.sent_again = job.sent_again, None, False
+    failed = job.phase is Phase.FAILED
+    if not failed:
         job = create(tx, order)
-        job.owner = waiters[0].run if order.undo and len(waiters) == 1 else ""
-        start(tx, job, order)
-    job.sent = not job.owner
+        job.undoer = waiters[0] if len(waiters) == 1 and waiters[0].undoable and not sent else None
+    job.sent = job.sent or sent
     job.waiters += tuple(replace(waiter, next_run=False) for waiter in waiters)
+    (revive if failed else start)(tx, job, order)
+    return job
 
 
 def let_go_of_batches(tx: Txn, job: Record) -> None:

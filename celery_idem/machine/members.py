@@ -6,7 +6,7 @@ from ..errors import Cancelled, DamagedRecord, KeyConflict
 from ..keys import digest
 from ..record import PENDING, REVOKED, Failure, Member, Order, Phase, Record, encode, load_member, load_orders
 from ..stores import NEVER
-from . import actions, jobs
+from . import actions, jobs, waiters
 from .txn import Moved, Txn
 
 STEP = 250  # Members handled in one commit.
@@ -51,14 +51,17 @@ def call_off(tx: Txn, flow: Record) -> bool:
         flow.revoking = part.position
         tx.save(flow)
         job = tx.get(member.tail or member.job)
+        tx.check(member.tail or member.job)
         mine = [w for w in job.waiters if (w.run, w.name) == (flow.run, part.name)] if job else []
         if not job or not mine or mine[0].state != PENDING:
             continue
         others = any(waiter.state == PENDING and waiter.run != flow.run for waiter in job.waiters)
         if job.sent or job.again or others or mine[0].next_run:
             job.waiters = tuple(waiter for waiter in job.waiters if waiter not in mine)
+            if not job.sent_again and not any(waiter.next_run for waiter in job.waiters):
+                job.again = None
             tx.save(job)
-            jobs.mark(tx, mine[0], replace(member, state=REVOKED, task=job.task))
+            waiters.mark(tx, mine[0], replace(member, state=REVOKED, task=job.task))
         else:
             actions.revoke(tx, job)
     if len(parts) == STEP:

@@ -7,7 +7,7 @@ from ..errors import Cancelled, Deadlock, InProgress, OutcomeUnknown
 from ..keys import nonce
 from ..record import PENDING, SECOND, WAITING, Attempt, Failure, Gate, Kind, Order, Phase, Record
 from ..retry import jitter
-from . import gates, jobs
+from . import gates, jobs, waiters
 from .txn import Txn
 
 CRASHES = 3
@@ -31,7 +31,9 @@ class Outcome(Struct):
 def holding(tx: Txn, job: Record) -> Record | None:
     """The job's record, if the run that `job` was claimed for still has the lease."""
     record = tx.get(job.id)
-    return record if record and (record.token, record.run) == (job.token, job.run) else None
+    # The history tells it from the next attempt, which the commit that ended it may have claimed with this token.
+    same = record and (record.token, record.run, record.history) == (job.token, job.run, job.history)
+    return record if same else None
 
 
 def take(tx: Txn, job: Record, token: str) -> Record:
@@ -57,9 +59,12 @@ def borrow(tx: Txn, order: Order, token: str) -> Record:
     else:
         if job.kind is not Kind.TASK and job.phase is Phase.FAILED:
             jobs.resume(tx, job, force=False)
-        jobs.rely(tx, job)
+        if job.phase is Phase.PARKED:
+            for caller in tx.world.store.held(token):
+                waiters.refuse_cycle(tx, tx.get(caller.id) or Record.load(caller), job)
+        waiters.rely(tx, job)
         return job
-    job.borrowed, job.owner = due, ""
+    job.borrowed, job.undoer = due, None
     return take(tx, job, token)
 
 
@@ -77,7 +82,7 @@ def admit(tx: Txn, claimed: Record, limit: Gate | None) -> Record | None:
     job = holding(tx, claimed)
     if job and 0 < job.expires <= tx.now:
         # Only these calls have lapsed. The key stays free for the next.
-        job.ttl, job.error = 0, Failure.of(Cancelled, f"{job} expired before it could start")
+        job.expired, job.error = True, Failure.of(Cancelled, f"{job} expired before it could start")
         jobs.end(tx, job, Phase.CANCELLED)
         return None
     return job if job and (not limit or gates.admit(tx, job, limit)) else None

@@ -7,7 +7,7 @@ from celery.exceptions import WorkerLostError
 from ..errors import StoreUnavailable
 from ..record import ENDED, FOREVER, SECOND, Failure, Kind, Phase, Record
 from ..stores import NEVER
-from . import chains, gates, groups, jobs, runs
+from . import chains, gates, groups, jobs, runs, waiters
 from .txn import Txn
 
 BUDGET = 1000  # Records written in one commit, after which flows wait for the next.
@@ -97,8 +97,7 @@ def set_aside(tx: Txn, damaged: Record) -> None:
 
 def _prune(tx: Txn, job: Record) -> None:
     # A flow can only be resumed while its failed members are there.
-    flows = ((waiter, tx.get(waiter.flow)) for waiter in job.waiters)
-    if job.counts.open or any(flow and flow.run == waiter.run for waiter, flow in flows):
+    if job.counts.open or any(waiters.flow_of(tx, waiter) for waiter in job.waiters):
         job.keep *= 2
         tx.save(job)
     else:

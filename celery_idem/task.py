@@ -7,9 +7,12 @@ from typing import Any, Concatenate, Generic, Literal, NoReturn, ParamSpec, Prot
 from celery import Task, shared_task
 from celery.exceptions import Retry
 from celery.result import EagerResult
+from kombu.utils.imports import symbol_by_name
 
+from . import beat, internals
 from .conf import ROUTING
 from .engine import Engine
+from .errors import StoreUnavailable
 from .flows import native
 from .job import Job
 from .keys import KeyOption, nonce
@@ -19,14 +22,14 @@ from .orders import add_headers
 from .record import DEFAULT_TTL, Lane, Order
 from .retry import RetryPolicy
 from .send import chunks, send
-from .worker import direct, hooks
+from .worker import direct, hooks, messages  # noqa: F401  (importing `hooks` installs them)
 from .worker.current import numbering, running
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class IdempotentTask(hooks.Hooked, Task, Generic[P, R]):  # type: ignore[misc]
+class IdempotentTask(messages.Receiver, Generic[P, R]):
     """A task whose calls are jobs in the store."""
 
     name: str
@@ -47,20 +50,33 @@ class IdempotentTask(hooks.Hooked, Task, Generic[P, R]):  # type: ignore[misc]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        if "over_app_task" in vars(cls):  # Only now is the app known, whose base class `@shared_task` would use.
+            cls.__bases__ = (_combined(cls.app.Task, vars(cls)["over_app_task"]),)
         # The option `retry` arrives as an attribute, where it would hide the method.
         if "retry" in vars(cls) and not callable(vars(cls)["retry"]):
             cls.retry_policies = vars(cls)["retry"]
             del cls.retry
         if callable(vars(cls).get("key")):
             cls.key = staticmethod(vars(cls)["key"])
+        # The guard goes round a project's own `__call__`, which may well call `run` itself.
+        inner = vars(cls).get("__call__") or (lambda self, /, *a, **k: super(cls, self).__call__(*a, **k))
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        run = running.get()
-        if run and run.plan.task is self and not run.begun:
-            return run.traced(args, kwargs)  # type: ignore[no-any-return]
-        return direct.call(Engine.of(self.app), self.name, args, kwargs)  # type: ignore[no-any-return]
+        def guarded(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if type(self) is not cls:
+                return inner(self, *args, **kwargs)
+            run = running.get()
+            if run and run.plan.task is self and not run.begun:
+                return run.traced(args, kwargs)
+            return direct.call(Engine.of(self.app), self.name, args, kwargs)
 
-    def delay(self, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        cls.__call__, cls.body = guarded, inner  # type: ignore[method-assign]
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.run(*args, **kwargs)  # type: ignore[no-any-return]
+
+    body = __call__  # What a job runs: `run`, inside any `__call__` of the project's own.
+
+    def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         return self.apply_async(args, kwargs)
 
     def apply_async(
@@ -68,14 +84,31 @@ class IdempotentTask(hooks.Hooked, Task, Generic[P, R]):  # type: ignore[misc]
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
         task_id: str | None = None,
+        producer: Any = None,
+        link: Any = None,
+        link_error: Any = None,
+        shadow: str | None = None,
         **options: Any,
     ) -> Job[R]:
         """Send a job. Takes Celery's options, and `idempotency_key`."""
-        return self._send(args or (), kwargs or {}, {**options, "task_id": task_id} if task_id else options)
+        if task_id or link or link_error or shadow:
+            options.update(task_id=task_id, producer=producer, link=link, link_error=link_error, shadow=shadow)
+        try:
+            return self._send(args or (), kwargs or {}, options)
+        except StoreUnavailable:
+            # A plain task's canvas would end here. As a message, its next step waits in the broker for the store.
+            if running.get() or not internals.worker_task() or not native.is_native(options):
+                raise
+            if options.get("idempotency_key") is not None or self.app.conf.task_always_eager:
+                raise
+            return Task.apply_async(self, args, kwargs, **options)  # type: ignore[no-any-return]
 
     # A send inside a transaction already waits for the commit.
-    delay_on_commit = delay
-    apply_async_on_commit = apply_async
+    def delay_on_commit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        return self.delay(*args, **kwargs)
+
+    def apply_async_on_commit(self, *args: Any, **kwargs: Any) -> Job[R]:
+        return self.apply_async(*args, **kwargs)
 
     def apply(
         self,
@@ -99,6 +132,7 @@ class IdempotentTask(hooks.Hooked, Task, Generic[P, R]):  # type: ignore[misc]
     ) -> Job[R]:
         engine = Engine.of(self.app)
         if native.is_native(options):
+            options = self._derived(args, kwargs, options)
             job: Job[R] = native.adopt(engine, self.name, args, kwargs, options, here)
         else:
             order = self._order(engine, args, kwargs, options)
@@ -112,10 +146,18 @@ class IdempotentTask(hooks.Hooked, Task, Generic[P, R]):  # type: ignore[misc]
     def _order(
         self, engine: Engine, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
     ) -> Order:
-        options = hooks.with_message_options(self, args, kwargs, options)
+        options = self._derived(args, kwargs, options)
         order = engine.plans[self.name].order(args, kwargs, options, numbering())
         add_headers(order, args, kwargs, options)
         return order
+
+    def _derived(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Add what Celery works out for a message: the mark of beat, and a shadow name."""
+        if headers := beat.marked(options.get("headers")):
+            options = {**options, "headers": headers}
+        if not options.get("shadow") and (shadow := self.shadow_name(args, kwargs, options)):
+            options = {**options, "shadow": shadow}
+        return options
 
     def delay_many(self, calls: Iterable[Sequence[Any]], **options: Any) -> int:
         """Send a job for each tuple of arguments. Returns how many were new; inside a transaction, how many."""
@@ -170,6 +212,14 @@ class IdempotentTask(hooks.Hooked, Task, Generic[P, R]):  # type: ignore[misc]
         Engine.of(self.app).transact(lambda tx: actions.set_paused(tx, self.name, False))
 
 
+def _combined(base: type, attributes: dict[str, Any]) -> type:
+    """A project's base class comes first, so that what it overrides still applies."""
+    if issubclass(base, IdempotentTask):
+        return type(base.__name__, (base,), attributes)
+    durable = {name: vars(IdempotentTask)[name] for name in ("delay_on_commit", "apply_async_on_commit")}
+    return type(base.__name__, (IdempotentTask,) if base is Task else (base, IdempotentTask), {**durable, **attributes})
+
+
 class _Decorator(Protocol):
     def __call__(self, function: Callable[P, R], /) -> IdempotentTask[P, R]: ...
 
@@ -186,12 +236,10 @@ def idempotent_task(*, bind: Literal[True], **options: Any) -> _BoundDecorator: 
 def idempotent_task(*, bind: Literal[False] = False, **options: Any) -> _Decorator: ...
 def idempotent_task(function: Any = None, /, **options: Any) -> Any:
     """Like `@shared_task`, with the options `key`, `ttl`, `retry`, `atomic`, `on_crash` and `limit` as well."""
-    base = options.pop("base", IdempotentTask)
-    if not issubclass(base, IdempotentTask):
-        # The project's base class comes first, so that what it overrides still wraps the guard.
-        base = IdempotentTask if base is Task else type(base.__name__, (base, IdempotentTask), {})
     # Celery 5.7 warns about routing on a task's own class, but not on its base.
-    if routing := {key: options.pop(key) for key in ("queue", "exchange", "routing_key", "priority") if key in options}:
-        base = type(base.__name__, (base,), routing)
-    decorator = shared_task(base=base, **options)
+    routing = {key: options.pop(key) for key in ("queue", "exchange", "routing_key", "priority") if key in options}
+    if base := options.pop("base", None):
+        decorator = shared_task(base=_combined(symbol_by_name(base), routing), **options)
+    else:
+        decorator = shared_task(base=IdempotentTask, over_app_task=routing, **options)
     return decorator(function) if function else decorator

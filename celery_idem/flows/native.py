@@ -9,23 +9,27 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 from uuid import uuid4
 
-from celery import canvas, current_app, shared_task
-from celery.app.task import Context
+from celery import Task, canvas, current_app, shared_task
+from celery.backends.rpc import RPCBackend
+from celery.exceptions import WorkerLostError
 from celery.utils.functional import maybe_list
 
-from .. import codec
+from .. import beat, codec, internals
 from ..engine import Engine
-from ..errors import BadArguments, DamagedRecord, IdemError, KeyConflict
+from ..errors import BadArguments, DamagedRecord, IdemError, KeyConflict, StoreUnavailable
 from ..job import Job
-from ..keys import digest, stored_id
+from ..keys import digest, nonce, stored_id
 from ..machine import jobs
 from ..machine.txn import Txn
-from ..orders import add_headers
-from ..record import Failure, Kind, Lane, Order, Phase
+from ..orders import Plan, add_headers
+from ..record import DEFAULT_TTL, SECOND, Failure, Kind, Lane, Order, Phase
 from ..send import send
 from ..worker.current import numbering, running
 from ..worker.run import Replaced
 from .canvas import Compiler, NotIdempotent
+
+ALIAS = "celery_idem_message"  # The header that gives a job the id of the message that made it.
+REVOKED_FOR = 3 * 3600  # As long as a worker remembers a revoked id.
 
 # The option of `apply_async`, and what Celery calls it in a request.
 _CANVAS = {
@@ -45,7 +49,8 @@ _CANVAS = {
 
 
 def is_native(options: Mapping[str, Any]) -> bool:
-    return bool(options) and any(options.get(key) for key in ("task_id", "link", "link_error", "chain", "chord"))
+    keys = ("task_id", "parent_id", "link", "link_error", "chain", "chord")
+    return bool(options) and any(options.get(key) for key in keys)
 
 
 def adopt(
@@ -56,39 +61,48 @@ def adopt(
     options: Mapping[str, Any],
     here: bool = False,
     delivered: bool = False,
+    error: Exception | None = None,
 ) -> Job[Any]:
     """Send a job and its relay. If the message was `delivered`, no sender is left to raise an error to."""
-    plan, app = engine.plans[name], engine.app
-    request = {theirs: options[ours] for ours, theirs in _CANVAS.items() if options.get(ours) is not None}
-    request = {"ignore_result": plan.task.ignore_result, "reply_to": app.thread_oid, **request, "task": name}
-    id = request["correlation_id"] = request["id"] = str(request.get("id") or uuid4())
-    for links in ("callbacks", "errbacks"):
-        request[links] = [canvas.maybe_signature(sig, app, clone=True) for sig in maybe_list(request.get(links)) or ()]
-    for callback in request["callbacks"]:
-        callback.freeze()  # So that a relay which runs twice sends the same message twice.
+    plan = engine.plans[name]
+    request = _request(plan, options)
+    id = request["id"]
     message = digest(id, name, str(request.get("replaced_task_nesting") or 0))
+    passed_on = delivered or bool(options.get("parent_id"))  # By the broker or by the step before, perhaps twice.
+    # A job that is tried again gives its canvases new ids, so its calls are numbered like any other.
+    number = (lambda call: message + call) if options.get("task_id") and not running.get() else numbering()
     try:
-        # Without an id from its sender, the call is numbered like any other.
-        order = plan.order(
-            args, kwargs, options, (lambda call: message + call) if "task_id" in options else numbering()
-        )
-    except BadArguments as error:
-        if not delivered and not any(key in options for key in ("parent_id", "chord")):
+        order = _refused(plan, message, args, kwargs, error) if error else plan.order(args, kwargs, options, number)
+    except BadArguments as bad:
+        if not passed_on:
             raise
-        text = codec.dump_result((args, kwargs), plan.task.serializer, name)
-        order = Order(text, plan.parameters.positional[: len(args)], id=message, lane=plan.lane((), {}, options))
-        order.error = codec.dump_error(error)
-    add_headers(order, args, kwargs, {**options, "headers": {**(options.get("headers") or {}), ALIAS: id}})
+        order = _refused(plan, message, args, kwargs, bad)
+    headers = {**(options.get("headers") or {}), ALIAS: id}
+    if delivered:
+        order.headers = codec.dumps(headers, what="The headers")
+    else:
+        add_headers(order, args, kwargs, {**options, "headers": headers})
+        if isinstance(plan.task.backend, RPCBackend) and not request["ignore_result"]:
+            with engine.app.producer_or_acquire(options.get("producer")) as producer:
+                plan.task.backend.on_task_call(producer, id)  # Declares the queue for the reply.
+    if passed_on and engine.read(digest("revoked", id)):
+        order = Order(order.args, order.names, order.headers, id=message, lane=order.lane, expires_at=1)
 
     lane = Lane.parse(order.lane)
     routing = {key: value for key, value in lane.options.items() if "time_limit" not in key}
     relay = Order(id=stored_id(id), kind=Kind.RELAY, steps=(order,), ttl=order.ttl, fingerprint=message + order.id)
-    relay.lane = str(Lane(Kind.RELAY.task, lane.queue, {**routing, "via": name}))
+    relay.lane, relay.headers = str(Lane(Kind.RELAY.task, lane.queue, {**routing, "via": name})), order.headers
     relay.args = codec.dumps(request, plan.task.serializer, f"The canvas of {name}")
-    relay.stamp = digest(message, order.id)[:16] if delivered else ""
+    if passed_on and any(request.get(key) for key in ("callbacks", "errbacks", "chain", "chord")):
+        relay.ttl = DEFAULT_TTL  # However soon its job is forgotten, a second copy must not fork the canvas.
+    if passed_on and relay.ttl:
+        relay.stamp = digest(message, order.id)[:16]
     # One id can stand for other work: after `self.replace()`, or when a sender reuses it.
-    if (found := engine.read(relay.id)) and found.fingerprint != relay.fingerprint:
-        relay.id = digest(relay.fingerprint)
+    if options.get("task_id") and (found := engine.read(relay.id)):
+        if found.fingerprint != relay.fingerprint:
+            relay.id = digest(relay.fingerprint)
+        if not relay.ttl and found.phase is not Phase.SUCCEEDED:
+            relay.id = digest(nonce())  # Merged into that relay, the call would not cause one more run.
     try:
         receipt = send(engine, [relay], here)
     except (KeyConflict, DamagedRecord):
@@ -99,21 +113,71 @@ def adopt(
     return job
 
 
-ALIAS = "celery_idem_message"
+def _request(plan: Plan, options: Mapping[str, Any]) -> dict[str, Any]:
+    """What the relay needs of the message."""
+    app = plan.task.app
+    request = {theirs: options[ours] for ours, theirs in _CANVAS.items() if options.get(ours) is not None}
+    request = {"ignore_result": plan.task.ignore_result, "reply_to": app.thread_oid, **request, "task": plan.name}
+    request["correlation_id"] = request["id"] = str(request.get("id") or uuid4())
+    for links in ("callbacks", "errbacks"):
+        request[links] = [canvas.maybe_signature(sig, app, clone=True) for sig in maybe_list(request.get(links)) or ()]
+    for callback in request["callbacks"]:
+        callback.freeze()  # So that a relay which runs twice sends the same message twice.
+    return request
 
 
-def adopt_message(engine: Engine, name: str, args: Any, kwargs: Any, request: Mapping[str, Any]) -> None:
+def _refused(plan: Plan, id: str, args: Any, kwargs: Any, error: Exception) -> Order:
+    """A job that fails at once, and keeps the call for whoever looks into it."""
+    args = args if isinstance(args, list | tuple) else [args]
+    text = codec.dump_result((args, kwargs if isinstance(kwargs, Mapping) else {}), plan.task.serializer, plan.name)
+    try:
+        lane = plan.lane(args, kwargs, {})
+    except Exception:  # A router can trip over the same arguments.
+        lane = str(Lane(plan.name, plan.task.app.conf.task_default_queue))
+    return Order(text, plan.parameters.positional[: len(args)], id=id, lane=lane, error=codec.dump_error(error))
+
+
+def adopt_message(
+    engine: Engine, name: str, args: Any, kwargs: Any, request: Mapping[str, Any], hopeless: bool
+) -> None:
+    """Store a delivered message: as a failed job, if it is `hopeless` or makes no sense."""
+    try:
+        options = _options(engine, name, args, kwargs, request)
+        error = WorkerLostError("Working out its key kills the process") if hopeless else None
+        adopt(engine, name, args, kwargs, options, delivered=True, error=error)
+    except StoreUnavailable:
+        raise
+    except Exception as unusable:
+        options = {"task_id": request["id"], "reply_to": request.get("reply_to")}
+        adopt(engine, name, args, kwargs, options, delivered=True, error=unusable)
+
+
+def _options(engine: Engine, name: str, args: Any, kwargs: Any, request: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `apply_async` that would have made this message."""
     options = {ours: request.get(theirs) for ours, theirs in _CANVAS.items()}
-    options.update({key: request.get(key) for key in ("expires", "argsrepr", "kwargsrepr", "shadow")})
+    options.update(eta=request.get("eta"), expires=request.get("expires"))
     options["time_limit"], options["soft_time_limit"] = request.get("timelimit") or (None, None)
-    options["headers"] = Context(request).headers
+    kept = ("argsrepr", "kwargsrepr", "shadow", "ignore_result", "root_id", "parent_id", "stamped_headers", "stamps")
+    headers = {key: request[key] for key in kept if request.get(key) is not None}
+    options["headers"] = beat.marked({**internals.custom_headers(request), **headers})
     delivery = request.get("delivery_info") or {}
     options["priority"] = delivery.get("priority") or None
     # A sender that does not know the task routes it as Celery would. Any other queue was its own choice.
     queue, amqp = delivery.get("routing_key"), engine.app.amqp
     if queue in amqp.queues and queue != amqp.router.route({}, name, args, kwargs)["queue"].name:
         options["queue"] = queue
-    adopt(engine, name, args, kwargs, options, delivered=True)
+    return options
+
+
+def revoke_ahead(engine: Engine, ids: Sequence[str]) -> None:
+    """Remember revoked ids that are no jobs yet. A later step of a canvas becomes one without passing the broker."""
+
+    def decide(tx: Txn) -> None:
+        for id in ids:
+            note = tx.system(digest("revoked", id), Kind.TRASH, Phase.UPKEEP)
+            note.owner, note.due = note.run, tx.now + REVOKED_FOR * SECOND
+
+    engine.transact(decide)
 
 
 def replace(engine: Engine, sig: Any) -> NoReturn:
@@ -129,7 +193,7 @@ def replace(engine: Engine, sig: Any) -> NoReturn:
         job = run.job
         lane = Lane.parse(job.lane)
         whole = canvas.chain(sig, away_returned.s(job.id, job.run).set(queue=lane.queue))
-        whole.link_error(away_failed.s(job.id, job.run).set(queue=lane.queue))
+        whole.link_error(away_failed.s(id=job.id, run=job.run).set(queue=lane.queue))
         # Sent before the job is parked: a crash in between sends it again, where the other order would lose it.
         if run.plan.task.request.is_eager:
             value = sig.apply().get(disable_sync_subtasks=False)
@@ -154,11 +218,16 @@ def _end_away(id: str, run: str, result: str, error: Failure | None) -> None:
         time.sleep(0.05)  # The replacement has overtaken the record of the run that sent it.
 
 
-@shared_task(name="celery_idem.away_returned", acks_late=True, reject_on_worker_lost=True)  # type: ignore[untyped-decorator]
+_OWN = {"base": Task, "ignore_result": True, "acks_late": True, "reject_on_worker_lost": True}
+
+
+@shared_task(name="celery_idem.away_returned", **_OWN)  # type: ignore[untyped-decorator]
 def away_returned(value: Any, id: str, run: str) -> None:
     _end_away(id, run, codec.dump_result(value, current_app.conf.result_serializer, "a replacement"), None)
 
 
-@shared_task(name="celery_idem.away_failed")  # type: ignore[untyped-decorator]
-def away_failed(request: Any, error: BaseException, traceback: Any, id: str, run: str) -> None:
+@shared_task(name="celery_idem.away_failed", **_OWN)  # type: ignore[untyped-decorator]
+def away_failed(*failure: Any, id: str, run: str) -> None:
+    """Celery passes the request, error and traceback, or only an id from a worker that lacks this task."""
+    error = failure[1] if len(failure) > 1 else IdemError(f"Its replacement {failure[0]} failed")
     _end_away(id, run, "", codec.dump_error(error))

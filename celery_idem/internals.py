@@ -1,0 +1,171 @@
+"""Celery's private names are touched here and nowhere else."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from celery import Task, _state
+from celery.app import trace
+from celery.app.task import Context
+from celery.exceptions import TimeLimitExceeded
+from celery.worker import state, strategy
+from celery.worker.control import Panel
+from celery.worker.request import Request
+
+Tracer = Callable[[str, Any, Any, dict[str, Any]], Any]
+
+
+def worker_task() -> Any:
+    """The task that a worker is running here, if any. Direct calls do not count."""
+    return _state.get_current_worker_task()
+
+
+@contextmanager
+def as_current(task: Any, request: Mapping[str, Any]) -> Iterator[None]:
+    """Give `current_task` and `task.request` their values, as `Task.__call__` does."""
+    _state._task_stack.push(task)
+    task.push_request(**request)
+    try:
+        yield
+    finally:
+        task.pop_request()
+        _state._task_stack.pop()
+
+
+def eager_tracer(task: Any) -> Tracer:
+    tracer: Tracer = trace.build_tracer(task.name, task, eager=True, app=task.app)
+    return tracer
+
+
+def worker_tracer(task: Any) -> Tracer:
+    tracer: Tracer = task.__trace__
+    return tracer
+
+
+def traced(error: BaseException | None = None) -> Any:
+    """What a tracer returns. It reaches the worker's parent as `Message.on_end`."""
+    return trace.trace_ok_t(error and repr(error), error and trace.TraceInfo("FAILURE", error), 0.0, None)
+
+
+def without_models(task: Any, args: Any, kwargs: Any) -> Any:
+    """From Celery 5.7 on, a task with `pydantic=True` can be sent models."""
+    dump = getattr(task, "_dump_pydantic_arguments", None)
+    return dump(args, kwargs) if dump else (args, kwargs)
+
+
+def custom_headers(request: Mapping[str, Any]) -> dict[str, Any]:
+    """The headers that a sender added to a message. Sentry nests its own, which hides the others from Celery."""
+    return {**(Context({**request, "headers": None}).headers or {}), **(request.get("headers") or {})}
+
+
+class Traced(Task):  # type: ignore[misc]
+    """Celery calls `on_message` for each message, in place of its tracer, which is kept in `celery_tracer`."""
+
+    celery_tracer: Any = None
+    _orig_run = None  # Stops Celery from wrapping `run` for `autoretry_for`.
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # Celery calls an errback in place, with objects that cannot be stored, unless its header is a partial.
+        if "__header__" in vars(cls):
+            cls.__header__ = staticmethod(partial(cls.__header__))  # type: ignore[has-type]
+
+    @property
+    def __trace__(self) -> Any:
+        return self.on_message if self.celery_tracer else None
+
+    @__trace__.setter
+    def __trace__(self, tracer: Any) -> None:
+        self.celery_tracer = tracer
+
+    def _get_exec_options(self) -> dict[str, Any]:
+        return {**super()._get_exec_options(), **self.routing()}
+
+
+class Message(Request):  # type: ignore[misc]
+    """A message in the worker's parent that is not a job, so neither events nor a result backend hear of it."""
+
+    forked = False
+
+    @classmethod
+    def received(cls, task: Any, consumer: Any, message: Any, body: Any, ack: Any, reject: Any) -> Any:
+        parsed = (message.body, message.headers, False, task.app.uses_utc_timezone())
+        if "args" in message.payload:
+            parsed = strategy.hybrid_to_proto2(message, message.payload)
+        elif body is not None:
+            parsed = strategy.proto1_to_proto2(message, body)
+        options = dict(zip(("body", "headers", "decoded", "utc"), parsed, strict=True))
+        options.update(hostname=consumer.hostname, eventer=consumer.event_dispatcher, app=task.app, task=task)
+        return cls(message, on_ack=ack, on_reject=reject, connection_errors=consumer.connection_errors, **options)
+
+    def queue_up(self, consumer: Any, callbacks: Any, bucket: Any) -> None:
+        if bucket:
+            consumer._limit_task(self, bucket, 1)
+            return
+        state.task_reserved(self)
+        for callback in callbacks or ():
+            callback(self)
+        consumer.on_task_request(self)
+
+    def on_end(self, cause: BaseException | str | None, dying: bool) -> None:
+        """Called once. The cause is a string if `on_message` returned an error. `dying` is about its process."""
+        raise NotImplementedError
+
+    def _end(self, cause: BaseException | str | None, dying: bool = False) -> None:
+        state.task_ready(self)
+        if not vars(self).get("ended"):
+            self.ended = True
+            self.on_end(cause, dying and self.forked)
+
+    def execute_using_pool(self, pool: Any, **kwargs: Any) -> Any:
+        self.forked = "prefork" in type(pool).__module__
+        return super().execute_using_pool(pool, **kwargs)
+
+    def send_event(self, type: str, **fields: Any) -> None:
+        if type == "task-revoked":  # The message's id was revoked or has expired, so no job will stand for it.
+            super().send_event(type, **fields)
+
+    def on_success(self, outcome: Any, **kwargs: Any) -> None:
+        if not isinstance(outcome, tuple):
+            self.on_failure(outcome)
+        elif outcome[0] and not isinstance(outcome[1], str):
+            self.on_failure(outcome[1])
+        elif outcome[2] is None and not outcome[0]:
+            self._end(SystemExit("Its greenlet was killed"))
+        else:
+            self._end(outcome[1] if outcome[0] else None)
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        if not soft:
+            self._end(TimeLimitExceeded(timeout), dying=True)
+
+    def on_failure(self, exc_info: Any, **kwargs: Any) -> None:
+        self._end(getattr(exc_info.exception, "exc", exc_info.exception), dying=True)
+
+    def _announce_revoked(self, *args: Any) -> None:
+        # After a kill, the pool reports how the message ended.
+        if not self.time_start:
+            super()._announce_revoked(*args)
+
+    def _announce_cancelled(self, *args: Any, **kwargs: Any) -> None:
+        # A pool that is shut down reports nothing. Threads cannot be killed, so their leases have to run out.
+        if self.forked:
+            self._end(SystemExit("Its worker was shut down"), dying=True)
+
+
+def active_messages() -> list[Message]:
+    return [request for request in list(state.active_requests) if isinstance(request, Message)]
+
+
+def wrap_command(name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Have a remote control command call `wrapper`, with Celery's own as the first argument."""
+    Panel.data[name] = command = partial(wrapper, Panel.data[name])
+    return command
+
+
+def wrap_database_closing(app: Any, wrapper: Callable[..., None]) -> None:
+    """The same for what Celery's Django support calls around each task."""
+    for fixup in app._fixups:
+        if django := getattr(fixup, "worker_fixup", None):
+            django.close_database = partial(wrapper, django.close_database)

@@ -132,9 +132,10 @@ class Job(Generic[R]):
         return record.state
 
     @property
-    def status(self) -> BatchStatus:
-        """A flow's progress. It costs one read, whatever the flow's size."""
-        return self._read().status
+    def status(self) -> BatchStatus | Any:
+        """A flow's progress, in one read whatever its size. For a task it is the state, as on AsyncResult."""
+        record = self._read()
+        return record.status if record.kind is not Kind.RELAY and record.task == record.kind.task else self.state
 
     def ready(self) -> bool:
         return self._read().phase in ENDED
@@ -203,9 +204,10 @@ class Job(Generic[R]):
         while flow.run and (parts := list_parts(store, flow, tags, after, PAGE)):
             after = parts[-1].position
             found = [load_member(part.data) for part in parts]
-            rows = store.read([member.job for member in found])
+            rows = store.read([member.tail or member.job for member in found])
             for member in found:
-                job = _Member(self._engine, member, Record.load(rows[member.job]) if member.job in rows else None)
+                row = rows.get(member.tail or member.job)
+                job = _Member(self._engine, member, Record.load(row) if row else None)
                 if state is None or state in _PHASES or job.snapshot.state == state:
                     yield job
 
@@ -241,15 +243,22 @@ class Job(Generic[R]):
 
 
 class _Member(Job[Any]):
-    """A member as its flow remembers it, even if its own record has since been pruned or run again."""
+    """A member as its flow remembers it, even if its own record has since been pruned or run again.
+
+    One that opened batches has the state of the tail that awaits them, and that is what is retried or revoked.
+    """
 
     def __init__(self, engine: Engine, member: Member, record: Record | None) -> None:
         self._member = member
         super().__init__(engine, member.job, self._as_remembered(record))
+        self._id = member.tail or member.job
+
+    def _subject(self, record: Record) -> Record:
+        return (self._engine.read(self._member.job) if self._member.tail else None) or record
 
     def _as_remembered(self, record: Record | None) -> Record:
         member = self._member
-        if record and (member.state == PENDING or (record.run == member.run and not member.tail)):
+        if record and (member.state == PENDING or member.tail or record.run == member.run):
             return record
         lane = record.lane if record else str(Lane(member.task))
         kept = Record(id=member.job, lane=lane, phase=_PHASES.get(member.state, Phase.READY), due=member.ended)

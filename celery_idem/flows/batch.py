@@ -15,7 +15,7 @@ from ..keys import chosen_key, digest, nonce
 from ..machine import groups, jobs, runs
 from ..machine.groups import Feed
 from ..machine.txn import Txn
-from ..record import Kind, Lane, Order, Record
+from ..record import Kind, Lane, Order
 from ..send import Entry, chunks, defer, mark_own_key
 from ..worker.current import Calls, numbering, running
 from ..worker.direct import lease
@@ -30,8 +30,8 @@ class OpenBatch:
 
     def __init__(self, engine: Engine, order: Order) -> None:
         self._engine, self._order = engine, order
-        self._compiler = Compiler(engine, numbering())
-        self._token = ""
+        self._compiler = Compiler(engine, numbering(), repeatable=True)
+        self._run, self._token = running.get(), ""
         self.job: Job[Any] = Job(engine, order.id, sent=order)
 
     def add(self, members: Any) -> None:
@@ -43,23 +43,29 @@ class OpenBatch:
                 mark_own_key(order)
             self._feed(Feed(self._order, adds=tuple(chunk)))
 
-    def _feed(self, step: Feed) -> Record | None:
-        engine, run = self._engine, running.get()
+    def _feed(self, step: Feed) -> None:
+        engine, run = self._engine, self._run
 
-        def decide(tx: Txn) -> Record:
+        def decide(tx: Txn) -> None:
             tx.new_work = bool(step.adds)
-            if run and not runs.holding(tx, run.job):
-                raise InProgress(f"{run.job} has lost its lease, so it can no longer change a batch")
-            return groups.feed(tx, step, self._token)
+            if run:
+                if not runs.holding(tx, run.job):
+                    raise InProgress(f"{run.job} has lost its lease, so it can no longer change a batch")
+                tx.check(run.job.id)
+            groups.feed(tx, step, self._token)
 
         if engine.transactions.is_open():
+            if step.opens:
+                engine.transact(lambda tx: groups.openable(tx, step, ""))  # Refused now, the caller hears of it.
             in_outbox = defer(engine, Entry(feed=step))
             if step.opens:
                 self.job = Job(engine, self._order.id, sent=self._order, in_outbox=in_outbox)
-            return None
+            if run:
+                run.opened_batch = True  # The entry has to reach the batch before the job's end does.
+            return
         engine.transactions.flush()  # What this thread added in a transaction comes before a close.
         with eagerly(engine):
-            return engine.transact(decide).value
+            engine.transact(decide)
 
 
 class Batch(OpenBatch):
@@ -77,7 +83,7 @@ class Batch(OpenBatch):
         callbacks = {"on_success": on_success, "on_complete": on_complete, "on_failure": on_failure}
         run = running.get()
         engine = Engine.of(app or app_of(on_success or on_complete or on_failure) or (run and run.engine.app))
-        hooks = Compiler(engine, numbering()).hooks(**callbacks)
+        hooks = Compiler(engine, numbering(), repeatable=True).hooks(**callbacks)
         if key is None:
             # In a job, this is the same on each attempt: the nth block with these callbacks.
             name = numbering()(digest("batch", *(name + hook.id for name, hook in (hooks or {}).items())))
@@ -91,20 +97,15 @@ class Batch(OpenBatch):
         engine, run = self._engine, running.get()
         if self._block:
             raise InProgress("This batch is already open")
-        self._order.stamp = nonce()
-        if run:
-            run.opened_batch = True
+        self._order.stamp, self._run = nonce(), run
+        if found := engine.read(self._order.id):
+            reclaim_for_caller(engine, found)
         with ExitStack() as block:
-            found = engine.read(self._order.id)
-            if engine.transactions.is_open():
-                # The block reaches the store after the commit, under a lease named by its stamp.
-                self._token = ""
-            else:
-                self._token = block.enter_context(lease(engine))
-                if found:
-                    reclaim_for_caller(engine, found)
-            batch = self._feed(Feed(self._order, opens=True, opener=run.job.id if run else "")) or found
-            self._compiler = Compiler(engine, Calls(batch.run if batch else self._order.stamp))
+            # In a transaction, the block reaches the store after the commit, under a lease named by its stamp.
+            self._token = "" if engine.transactions.is_open() else block.enter_context(lease(engine))
+            self._feed(Feed(self._order, opens=True, opener=run.job.id if run else ""))
+            # Every block of one batch numbers its PER_CALL members alike, so that continuing repeats none.
+            self._compiler = Compiler(engine, Calls(self._order.id), repeatable=True)
             self._block = block.pop_all()
         return self
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, overload
 
 from celery import Celery, canvas
 from celery.exceptions import NotRegistered
@@ -11,8 +11,8 @@ from .. import codec
 from ..engine import Engine
 from ..errors import BadArguments
 from ..job import Job
-from ..keys import chosen_key, digest, nonce
-from ..orders import Numbering, add_headers, set_timing
+from ..keys import chosen_key, digest
+from ..orders import Numbering, add_headers, always_new, set_timing
 from ..record import DEFAULT_TTL, FOREVER, Kind, Lane, Order
 from ..send import send, weight
 from ..worker.current import Calls, numbering
@@ -78,6 +78,9 @@ class Flow:
         return send(engine, [order], here).job(engine, order)
 
 
+Node = Flow | Step | dict[str, Any]  # Celery's signatures and canvases are dicts.
+
+
 def _members(given: tuple[Any, ...]) -> tuple[Any, ...]:
     single = len(given) == 1 and isinstance(given[0], Iterable) and not isinstance(given[0], dict | str)
     return tuple(given[0]) if single else given
@@ -93,18 +96,25 @@ def group(*members: Any, on_failure: Any = None) -> Flow:
     return Flow(Kind.GROUP, _members(members), on_failure)
 
 
-class _Chord:
-    def __init__(self, members: Any, on_failure: Any) -> None:
-        self._members, self._on_failure = members, on_failure
+@dataclass(frozen=True)
+class Header:
+    """A chord's members, until it is called with its callback."""
 
-    def __call__(self, callback: Any, **options: Any) -> Job[Any]:
-        return chord(self._members, callback, on_failure=self._on_failure).apply_async(**options)  # type: ignore[no-any-return]
+    members: Any
+    on_failure: Any
+
+    def __call__(self, callback: Node, **options: Any) -> Job[Any]:
+        return chord(self.members, callback, on_failure=self.on_failure).apply_async(**options)
 
 
-def chord(header: Any, body: Any = None, *, on_failure: Any = None) -> Any:
+@overload
+def chord(header: Flow | Iterable[Any], body: Node, *, on_failure: Node | None = None) -> Flow: ...
+@overload
+def chord(header: Flow | Iterable[Any], body: None = None, *, on_failure: Node | None = None) -> Header: ...
+def chord(header: Any, body: Node | None = None, *, on_failure: Node | None = None) -> Flow | Header:
     """A group, and then a callback that receives its results. `chord(members)(callback)` sends at once."""
     if body is None:
-        return _Chord(header, on_failure)
+        return Header(header, on_failure)
     whole = isinstance(header, canvas.group) or (isinstance(header, Flow) and header.kind is Kind.GROUP)
     return chain(header if whole else group(header), body, on_failure=on_failure)
 
@@ -134,8 +144,11 @@ NOTHING, RESULT = Given(), Given(result=True)
 
 
 class Compiler:
-    def __init__(self, engine: Engine, number: Numbering) -> None:
+    """With `repeatable`, a flow with a `ttl=0` step is numbered like a PER_CALL call, instead of being new."""
+
+    def __init__(self, engine: Engine, number: Numbering, repeatable: bool = False) -> None:
         self._engine, self._number = engine, number
+        self._anew = number if repeatable else always_new
 
     def order(self, node: Any, given: Given = NOTHING) -> Order:
         order = self._compile(node, given, {}, 0)
@@ -193,9 +206,9 @@ class Compiler:
         chosen = options.get("idempotency_key")
         compiler = self
         if chosen is not None:
-            # The same key must give the same PER_CALL steps.
+            # The same key must give the same steps, or sending it again would be a conflict.
             key = chosen_key(chosen, "a flow")
-            compiler = Compiler(self._engine, Calls(key))
+            compiler = Compiler(self._engine, Calls(key), repeatable=True)
         steps = tuple(
             compiler._step(node, RESULT if position and flow.kind is Kind.CHAIN else given, each, depth)
             if flow.kind is Kind.CHAIN
@@ -204,12 +217,12 @@ class Compiler:
         )
         order = Order(kind=flow.kind, lane=str(Lane(flow.kind.task)), steps=steps)
         order.id = digest(flow.kind.value, *(step.id + step.fingerprint for step in steps))
-        order.ttl = min((step.ttl for step in steps if step.ttl != FOREVER), default=FOREVER if steps else DEFAULT_TTL)
+        ttls = [step.ttl for step in steps if step.ttl or chosen is None]
+        order.ttl = min((ttl for ttl in ttls if ttl != FOREVER), default=FOREVER if ttls else DEFAULT_TTL)
         if chosen is not None:
             order.id, order.fingerprint = digest("flow", key), order.id
-            order.ttl = order.ttl or DEFAULT_TTL
         elif order.ttl == 0:
-            order.id = digest(order.id, nonce())  # A step that runs after every change makes every send new.
+            order.id = digest(order.id, self._anew(order.id))  # A step that runs after every change makes a send new.
         order.partial = any(step.partial for step in (steps[:1] if flow.kind is Kind.CHAIN else steps))
         order.hooks = self.hooks(on_failure=flow.on_failure)
         set_timing(order, {key: options.get(key) for key in _FOR_THE_WHOLE}, self._engine.app)

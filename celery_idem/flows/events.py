@@ -1,10 +1,12 @@
 """`Event`: one fact, and a job for each subscriber."""
 
 from collections import defaultdict
+from threading import RLock
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from celery import Celery
+from celery import Celery, signals
+from celery.fixups.django import DjangoFixup
 
 from ..engine import Engine
 from ..job import Job
@@ -17,6 +19,7 @@ T = TypeVar("T")
 
 _subscribers: defaultdict[str, list[Any]] = defaultdict(list)
 _imported: "WeakSet[Celery]" = WeakSet()
+_importing = RLock()
 
 
 class Event:
@@ -40,10 +43,7 @@ class Event:
     def publish(self, *args: Any, **kwargs: Any) -> list[Job[Any]]:
         """Send a job to each subscriber with these arguments: to all of them, or to none."""
         engine = Engine.of(self._app)
-        if engine.app not in _imported:
-            # The app's task modules hold the subscribers, and a web process has had no reason to import them.
-            import_task_modules(engine.app)
-            _imported.add(engine.app)
+        import_task_modules(engine.app)
         tasks = {task.name: task for task in _subscribers[self.name]}
         if plain := [name for name, task in tasks.items() if not is_idempotent(task)]:
             raise TypeError(f"{plain[0]} subscribes to {self.name}, so it must be an @idempotent_task")
@@ -54,4 +54,17 @@ class Event:
 
 
 def import_task_modules(app: Celery) -> None:
-    app.loader.import_default_modules()
+    """Import what a worker would, once. The subscribers are there, and a web process has had no reason to.
+
+    The loader's own method would also have Celery's Django fixup run `django.setup()` and the system checks,
+    which resets logging and the script prefix in the middle of a request.
+    """
+    # Celery's autodiscovery finds nothing for a second thread while the first is at it.
+    with _importing:
+        if app not in _imported:
+            for receiver in signals.import_modules._live_receivers(app):
+                if not isinstance(getattr(receiver, "__self__", None), DjangoFixup):
+                    receiver(signal=signals.import_modules, sender=app)
+            for module in app.loader.default_modules:
+                app.loader.import_task_module(module)
+            _imported.add(app)

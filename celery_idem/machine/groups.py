@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from ..errors import Cancelled, FlowError, InProgress, KeyConflict
 from ..keys import digest
-from ..record import ENDED, FAILURE, REVOKED, SUCCESS, Failure, Kind, Order, Phase, Record, encode, load_member
+from ..record import ENDED, FAILURE, REVOKED, SUCCESS, Failure, Kind, Member, Order, Phase, Record, encode, load_member
 from . import jobs, members, runs
 from .members import STEP
 from .txn import Moved, Txn
@@ -38,6 +38,8 @@ def _send_next(tx: Txn, flow: Record) -> bool:
             orders = [members.fed(tx, flow, members.steps_from(tx, flow, part.position)[0]) for part in parts]
         tx.load(order.id for order in orders)
         for part, order in zip(parts, orders, strict=True):
+            if not order.lane and _was_refused(load_member(part.data)):
+                continue
             now = tx.part(flow, part.name)  # Reviving one member may have reopened a twin.
             jobs.wait_for(tx, flow, order, part.name, part.position, now.tag if now else "")
         flow.resuming = parts[-1].position if len(parts) == STEP else None
@@ -51,8 +53,13 @@ def _send_next(tx: Txn, flow: Record) -> bool:
     return flow.resuming is None and flow.cursor == flow.size
 
 
+def _was_refused(member: Member) -> bool:
+    """Its key belongs to other work, whose success must not pass for its own."""
+    return not member.run and member.error is not None and member.error.is_a(KeyConflict)
+
+
 def _end(tx: Txn, flow: Record) -> None:
-    flow.forced = False
+    flow.forced, flow.opener = False, ""  # Its opener lets go only of batches that have not ended.
     if flow.closed:
         members.fire(tx, flow, "on_complete")
     if flow.revoked:
@@ -92,45 +99,78 @@ def feed(tx: Txn, step: Feed, token: str = "") -> Record:
     """Open, fill or leave a batch. A producer passes its lease's token; the outbox needs none."""
     batch = _open(tx, step, token) if step.opens else jobs.current(tx, Order(id=step.batch.id))
     assert batch
-    if token and not batch.closed and not batch.revoked and batch.token != token:
+    block = step.batch.stamp
+    filling = bool(block) and batch.opening == block and not batch.closed and batch.phase is not Phase.SUCCEEDED
+    if token and not batch.closed and not batch.revoked and not (filling and batch.token == token):
         raise InProgress(f"The producer of {batch} has lost its lease. Open the batch's key again to continue.")
+    if filling and not token and not batch.revoked:
+        # Nobody renews the lease of a block in the outbox, so each of its entries takes a new one.
+        _take(tx, batch, block)
     if step.adds:
-        _add(tx, batch, step.adds)
-    if step.leaves and not batch.closed and batch.phase not in ENDED and batch.opening == step.batch.stamp:
-        batch.closed = step.closes
-        jobs.park(tx, batch)
+        _add(tx, batch, step.adds, by_member=not block)
+    if step.leaves and filling:
+        # A block in the outbox was never told that a revoked batch refused its members.
+        batch.closed = step.closes and bool(token or not batch.revoked)
+        tx.save(batch)
+        if batch.phase not in ENDED:
+            jobs.park(tx, batch)
+    return batch
+
+
+def openable(tx: Txn, step: Feed, token: str) -> Record | None:
+    """The batch that this block would continue, if there is one. Raises if the block may not."""
+    tx.load([step.batch.id])
+    batch = jobs.current(tx, step.batch)
+    if not batch:
+        return None
+    if batch.phase is Phase.CANCELLED or batch.revoked:
+        raise Cancelled(f"{batch} was revoked. Retry or forget it to use its key again.")
+    # A job's retry need not wait until the lease of its own lost attempt is reclaimed.
+    own = batch.opening == step.batch.stamp or (step.opener and batch.opener == step.opener and batch.token != token)
+    if batch.phase is Phase.RUNNING and not own:
+        raise InProgress(f"{batch} is being filled by another producer")
     return batch
 
 
 def _open(tx: Txn, step: Feed, token: str) -> Record:
-    tx.load([step.batch.id])
-    batch = jobs.current(tx, step.batch) or jobs.create(tx, step.batch)
-    if step.opener and (opener := tx.get(step.opener)) and batch.id not in opener.batches:
-        opener.batches += (batch.id,)
-        tx.save(opener)
-    if batch.phase is Phase.CANCELLED or batch.revoked:
-        raise Cancelled(f"{batch} was revoked. Retry or forget it to use its key again.")
-    if batch.opening == step.batch.stamp or (batch.closed and (batch.phase in ENDED or "on_complete" in batch.fired)):
-        return batch
-    # A job's retry need not wait until the lease of its own lost attempt is reclaimed.
-    own = step.opener and batch.opener == step.opener and batch.token != token
-    if batch.phase is Phase.RUNNING and not own:
-        raise InProgress(f"{batch} is being filled by another producer")
+    batch = openable(tx, step, token) or jobs.create(tx, step.batch)
+    opener = tx.get(step.opener) if step.opener else None
+    if opener and (opener.phase in ENDED or opener.kind is not Kind.TASK):
+        opener = None  # The outbox was late, and no retry of that job is coming to continue the batch.
+    if opener:
+        tx.check(opener.id)
+        if batch.id not in opener.batches:
+            opener.batches += (batch.id,)
+            tx.save(opener)
+    if batch.opening != step.batch.stamp and not _is_finished(batch):
+        batch.opening, batch.opener, batch.closed = step.batch.stamp, opener.id if opener else "", False
+        _take(tx, batch, token or step.batch.stamp)
+    return batch
+
+
+def _take(tx: Txn, batch: Record, token: str) -> None:
     jobs.reopen(tx, batch)
-    batch.opening, batch.opener, batch.closed, batch.error = step.batch.stamp, step.opener, False, None
-    # Without a producer, the lease gives the outbox time to deliver the block's next entry.
-    return runs.take(tx, batch, token or step.batch.stamp)
+    batch.error = None
+    runs.take(tx, batch, token)
 
 
-def _add(tx: Txn, batch: Record, orders: tuple[Order, ...]) -> None:
+def _is_finished(batch: Record) -> bool:
+    return batch.phase is Phase.SUCCEEDED or (batch.closed and (batch.phase in ENDED or "on_complete" in batch.fired))
+
+
+def _add(tx: Txn, batch: Record, orders: tuple[Order, ...], by_member: bool) -> None:
     if batch.revoked:
         raise Cancelled(f"{batch} was revoked")
-    # Members are named by their ids, and only a commit that saves the batch adds any.
-    there = tx.world.store.parts(batch.run, [order.id for order in orders]) if batch.size else {}
-    new = {order.id: order for order in reversed(orders) if order.id not in there}
-    if new and batch.closed and (batch.phase in ENDED or not batch.counts.open):
+    # A member is named for its key and the arguments behind it, and only a commit that saves the batch adds any.
+    named: dict[str, Order] = {}
+    for order in orders:
+        named.setdefault(digest(order.id, order.fingerprint) if order.fingerprint else order.id, order)
+    there = tx.world.store.parts(batch.run, list(named)) if batch.size else {}
+    new = {name: order for name, order in named.items() if name not in there}
+    # Once the block has closed, only an open member can keep the batch from ending between two commits.
+    if new and (batch.closed or batch.phase is Phase.SUCCEEDED) and not (by_member and batch.counts.open):
         raise KeyConflict(f"{batch} has finished, so it takes no new members. Use a new key for new work.")
-    tx.load(new, guess=True)
-    for order in reversed(new.values()):
-        jobs.wait_for(tx, batch, order, order.id, batch.size)
+    tx.load((order.id for order in new.values()), guess=True)
+    for name, order in new.items():
+        jobs.wait_for(tx, batch, order, name, batch.size)
         batch.size = batch.cursor = batch.size + 1

@@ -62,6 +62,11 @@ class Events:
             self.send(kind, id, exception=str(error or "Snooze"), traceback=error.traceback if error else "")
 
 
+def are_enabled(dispatcher: Any) -> bool:
+    """Without `-E`, a worker's dispatcher is still enabled, for its heartbeats."""
+    return bool(dispatcher and dispatcher.enabled and (not dispatcher.groups or "task" in dispatcher.groups))
+
+
 def clear_result(backend: Any, id: str) -> None:
     """An id can run again after a success, which these backends would never overwrite."""
     if isinstance(backend, BaseKeyValueStoreBackend):

@@ -14,7 +14,7 @@ from ..errors import JobNotFound, StoreUnavailable
 from ..flows import native
 from ..job import Job
 from ..orders import is_idempotent
-from .events import Events, announce
+from .events import Events, announce, are_enabled
 from .messages import REPORTER, Wake, in_slice
 from .sweeper import Sweeper
 
@@ -96,8 +96,8 @@ def _revoke_job(panel: Any, id: str, terminate: bool, signal: Any) -> bool:
     except JobNotFound:
         return False
     if changed and not record.token:
-        eventer = consumer.event_dispatcher
-        announce(engine, record.id, Events(panel.app, panel.hostname) if eventer and eventer.enabled else None)
+        events = Events(panel.app, panel.hostname) if are_enabled(consumer.event_dispatcher) else None
+        announce(engine, record.id, events)
     if terminate and record.revoked:
         for message in internals.active_messages():
             if isinstance(message, Wake) and message.wake["token"] == record.token:

@@ -17,7 +17,7 @@ from ..keys import nonce
 from ..machine.runs import CRASHES
 from ..record import Lane
 from ..waker import HEADER
-from .events import Events, announce, clear_result
+from .events import Events, announce, are_enabled, clear_result
 from .recovery import recover
 from .slices import SHAREABLE, Slice
 
@@ -135,7 +135,7 @@ class Wake(internals.Message):
             worker=self.hostname,
             alone=bool(bucket or worker.max_tasks_per_child or any(limit and limit < SHAREABLE for limit in limits)),
             queues=[queue.name for queue in consumer.task_consumer.queues],
-            events=bool(self.eventer and self.eventer.enabled and self.task.send_events),
+            events=self.task.send_events and are_enabled(self.eventer),
         )
         self.request_dict[HEADER] = self.wake
         return bucket

@@ -1,0 +1,1 @@
+"""Measurements. Run each module from the repository's root, on an idle machine."""

@@ -64,7 +64,8 @@ class Site:
         }
         if not servers.is_up("redis"):
             self.conf["broker_url"] = f"sqla+sqlite:///{folder}/broker.sqlite3"
-            self.conf["broker_transport_options"] = {"polling_interval": 0.05}
+            # Celery's blocking loop is slow to acknowledge once its prefetch is full.
+            self.conf.update(broker_transport_options={}, worker_prefetch_multiplier=0)
         self.configure()
 
     def configure(self, idem=None, **celery):
@@ -107,7 +108,7 @@ class Site:
             *("--without-mingle", "--without-gossip", *args),
             **options,
         )
-        if wait:
+        if wait or self.conf["broker_url"].startswith("sqla"):  # Two workers would race to create its tables.
             self.await_ready(worker)
         return worker
 

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from importlib import import_module
 from pathlib import Path
 
 import django
@@ -10,6 +11,8 @@ from celery import Celery, signals
 django.setup()
 app = Celery("tests")
 app.conf.update(pickle.loads(Path(os.environ["IDEM_TEST_CONF"]).read_bytes()))
+if app.conf.broker_url.startswith("sqla"):
+    import_module("kombu.transport.sqlalchemy").Transport.polling_interval = 0.05
 
 
 @signals.worker_ready.connect

@@ -138,6 +138,8 @@ class Engine:
                 change = tx.change()
                 reply = world.store.commit(change) if change else Reply()
             except (upkeep.Stuck, Moved) as error:
+                if isinstance(error.__cause__, SoftTimeLimitExceeded):
+                    raise error.__cause__ from None
                 lost_parts += 1
                 if lost_parts < 3:  # Reads are not one snapshot, so the first errors may only be a race.
                     known, unsure = {}, set()
@@ -160,6 +162,8 @@ class Engine:
             unsure.difference_update(reply.conflicts)
             if tries > 3:
                 time.sleep(jitter(0, min(tries, 50) / 2000))
+                for id in reply.conflicts:
+                    known.pop(id)
 
     def _committed(self, tx: Txn, value: T, change: Change | None, reply: Reply, follow: bool) -> Done[T]:
         done = Done(value, tx.written(), Record.load(reply.claimed) if reply.claimed else None, list(reply.drained))
@@ -223,7 +227,7 @@ def _has_landed(change: Change, reply: Reply) -> bool:
 def _reason(stuck: upkeep.Stuck) -> Failure | None:
     cause = stuck.__cause__
     assert cause
-    if isinstance(cause, NotRegistered | SoftTimeLimitExceeded):
+    if isinstance(cause, NotRegistered):
         log.warning("%s waits for a worker that knows its next task: %r", stuck.flow, cause)
         return None
     return replace(codec.dump_error(cause), args="")

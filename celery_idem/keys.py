@@ -115,7 +115,11 @@ class Parameters:
         self.signature = inspect.signature(function)
         declared = self.signature.parameters.values()
         self.positional = tuple(p.name for p in declared if p.kind <= _Kind.POSITIONAL_OR_KEYWORD)
-        self._all_positional = len(self.positional) == len(declared)
+        required = [p for p in declared if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        # The numbers of positional arguments that fit by themselves, which spares most calls the slow `bind`.
+        self._fitting = range(len(required), len(self.positional) + 1)
+        if any(p.kind is p.KEYWORD_ONLY for p in required):
+            self._fitting = range(0)
         named = [p for p in declared if p.kind not in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)]
         self._types = {p.name: kind for p in named if (kind := _annotated_type(p.annotation))}
         self._defaults = {p.name: self._typed(p.name, p.default) for p in named if p.default is not p.empty}
@@ -139,12 +143,14 @@ class Parameters:
         return _as_type(value, self._types[parameter]) if parameter in self._types else value
 
     def typed(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        if not self._types:
+            return list(args), dict(kwargs)
         head = map(self._typed, self.positional, args)
         return [*head, *args[len(self.positional) :]], {k: self._typed(k, v) for k, v in kwargs.items()}
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments that were passed, by parameter name, with any extra positional ones under "*"."""
-        if kwargs or len(args) != len(self.positional) or not self._all_positional:
+        if kwargs or len(args) not in self._fitting:
             try:
                 self.signature.bind(*args, **kwargs)
             except TypeError as error:

@@ -7,17 +7,16 @@ from inspect import iscoroutinefunction
 from typing import Any
 
 from celery import Celery, signals
-from celery._state import get_current_worker_task
 from celery.app.routes import MapRoute
 from celery.exceptions import NotRegistered
 from celery.utils.time import get_exponential_backoff_interval, maybe_iso8601, maybe_make_aware
 from msgspec.structs import replace
 
-from . import codec
+from . import codec, internals
 from .conf import ROUTING, Settings
 from .errors import BadArguments, ConfigError, ResultUnavailable, to_seconds
 from .keys import PER_CALL, Parameters, canonical, chosen_key, digest, nonce
-from .limits import as_limit
+from .limits import Limit, as_limit
 from .record import FOREVER, SECOND, Gate, Kind, Lane, Order
 from .retry import RetryPolicy, as_policies
 
@@ -51,11 +50,16 @@ class Plan:
         if task.atomic and settings.store != "django":
             raise ConfigError(f"{name}: atomic=True needs CELERY_IDEM['store'] = \"django\"")
         self.policies = configured["retry"] if "retry" in configured else self._own_policies()
-        self.limit = configured.get("limit", as_limit(task.limit, f"{name}: limit"))
+        self.limit = _limit_of(task, settings)
+        if self.limit and self.limit.name:
+            tasks = filter(is_idempotent, list(task.app.tasks.values()))
+            self.limit = self.limit.shared(_limit_of(other, settings) for other in tasks)
         if self.limit and self.limit.per:
             self.parameters.require(self.limit.per, "Limit.per")
         self.routing = {key: configured.get(key, getattr(task, key, None)) for key in ROUTING}
         self._lane = ""
+        self._inherits_priority = task.app.conf.task_inherit_parent_priority
+        self.result_serializer = task.app.conf.result_serializer
         self._static = all(isinstance(route, MapRoute) for route in task.app.amqp.router.routes)
 
     def _own_policies(self) -> tuple[RetryPolicy, ...]:
@@ -86,8 +90,7 @@ class Plan:
         """The order for a call. A partial one lacks its first argument, which `complete` adds."""
         if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping):
             raise BadArguments(f"{self.name}: args must be a list or tuple, and kwargs a dict")
-        if dump := getattr(self.task, "_dump_pydantic_arguments", None):
-            args, kwargs = dump(args, kwargs)
+        args, kwargs = internals.without_models(self.task, args, kwargs)
         args, kwargs = self.parameters.typed([_PLACEHOLDER, *args] if partial else args, kwargs)
         named = self.parameters.by_name(args, kwargs)
         order = self._stored(args[partial:], kwargs, len(args), options.get("serializer"))
@@ -151,12 +154,12 @@ class Plan:
             return None
         value = canonical(self.parameters.value(named, limit.per)) if limit.per else ""
         id = digest("gate", limit.name or f"task {self.name}", value)
-        return Gate(id, limit.concurrency or 0, max(1, round(limit.interval() * SECOND)) if limit.rate else 0)
+        return limit.gate(id)
 
     def lane(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> str:
         app = self.task.app
         chosen = {key: options[key] for key in ROUTING if options.get(key) is not None} if options else {}
-        if app.conf.task_inherit_parent_priority and (parent := get_current_worker_task()):
+        if self._inherits_priority and (parent := internals.worker_task()):
             chosen.setdefault("priority", (parent.request.delivery_info or {}).get("priority"))
         if self._lane and not chosen:
             return self._lane
@@ -199,6 +202,10 @@ class Plans:
             return replace(step, id=digest(step.id, result), partial=False, error=codec.dump_error(error))
 
 
+def _limit_of(task: Any, settings: Settings) -> Limit | None:
+    return as_limit(settings.for_task(task.name).get("limit", task.limit), f"{task.name}: limit")
+
+
 def is_idempotent(task: Any) -> bool:
     return hasattr(task, "retry_policies")
 
@@ -228,10 +235,12 @@ def add_headers(order: Order, args: Any, kwargs: Any, options: Mapping[str, Any]
         headers.update({key: options[key] for key in passed if options.get(key) is not None})
         if stamped := options.get("stamped_headers"):
             headers["stamps"] = {name: options.get(name) for name in stamped}
-    if parent := get_current_worker_task():
+    if parent := internals.worker_task():
         headers.setdefault("root_id", parent.request.root_id or parent.request.id)
         headers.setdefault("parent_id", parent.request.id)
-    if (sentry := sys.modules.get("sentry_sdk")) and sentry.get_client().get_integration("celery"):
+    sentry: Any = sys.modules.get("sentry_sdk")
+    integration = sentry and sentry.get_client().get_integration("celery")
+    if integration and headers.pop("sentry-propagate-traces", integration.propagate_traces):
         headers.update(sentry.get_isolation_scope().iter_trace_propagation_headers())
     if signals.before_task_publish.receivers or signals.after_task_publish.receivers:
         task, queue, _ = Lane.parse(order.lane)

@@ -22,6 +22,8 @@ SLICE = 0.05  # How long a woken worker goes on claiming jobs.
 GAP = 0.01  # A stream of sends is looked at this often.
 FEW = 8  # Messages on the way for short jobs. More would keep other tasks on the queue waiting.
 MANY = 1000  # The same for jobs that each need a message.
+# By default kombu waits for ever on a broker that has stopped answering.
+TIMEOUTS = dict.fromkeys(("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout"), 5)
 
 
 class Poke(Struct):
@@ -126,6 +128,9 @@ class Waker(Background):
         try:
             if not self._producer:
                 connection = self._app.connection_for_write()
+                if connection.transport.driver_type in ("redis", "amqp"):
+                    options = {**TIMEOUTS, **connection.transport_options}
+                    connection = self._app.connection_for_write(transport_options=options)
                 self._producer = self._app.amqp.Producer(
                     connection.ensure_connection(max_retries=0), auto_declare=False
                 )

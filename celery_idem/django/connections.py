@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakSet
 
 from django.db import connections
@@ -16,6 +16,7 @@ from ..errors import StoreBusy, StoreUnavailable
 T = TypeVar("T")
 Statement = tuple[str, Sequence[Any]]
 POOL = 8
+_LOCK_TIMEOUT = "SET LOCAL lock_timeout=400"
 # Lock timeouts and deadlocks: PostgreSQL's states, MariaDB's numbers, SQLite's text.
 _BUSY = {"55P03", "40P01", "40001", 1205, 1213, "database is locked", "database table is locked"}
 
@@ -26,44 +27,58 @@ class Result(NamedTuple):
 
 
 class Session:
-    """One connection. `run` sends statements together where the driver can."""
+    """One connection. Its statements for beginning and ending make a savepoint if it is `nested`."""
+
+    guard: Sequence[Statement] = ()  # What a lone statement needs before it to stand for a transaction.
 
     def __init__(self, wrapper: Any, cursor: Any, lease: float, nested: bool) -> None:
         self.wrapper, self._cursor = wrapper, cursor
-        self._together = not nested and wrapper.Database.__name__ == "psycopg"
-        self.guard: list[Statement] = []
-        begin, commit, rollback = (
-            ["BEGIN IMMEDIATE" if wrapper.vendor == "sqlite" else "BEGIN"],
-            ["COMMIT"],
-            ["ROLLBACK"],
-        )
+        self.brief = not nested and wrapper.vendor != "postgresql"  # Whether a lone statement can.
+        begin, commit, rollback = ["BEGIN IMMEDIATE" if wrapper.vendor == "sqlite" else "BEGIN"], "COMMIT", ["ROLLBACK"]
         if nested:
-            begin, commit = ["SAVEPOINT idem"], ["RELEASE SAVEPOINT idem"]
-            rollback = ["ROLLBACK TO SAVEPOINT idem", *commit]
+            begin, commit = ["SAVEPOINT idem"], "RELEASE SAVEPOINT idem"
+            rollback = ["ROLLBACK TO SAVEPOINT idem", commit]
         elif wrapper.vendor == "postgresql":
             # LOCAL, since PgBouncer would hand a session's settings to other clients. The second ends the
             # transaction of a process that was stopped while it held locks.
-            begin += ["SET LOCAL lock_timeout=400", f"SET LOCAL idle_in_transaction_session_timeout={lease * 1000:.0f}"]
-            self.guard = [(begin[1], ())] if self._together else []
-        self.begin, self.commit, self.rollback = ([(sql, ()) for sql in group] for group in (begin, commit, rollback))
-        # Whether one statement can stand for a transaction, lock timeout included.
-        self.brief = not nested and (self._together or wrapper.vendor != "postgresql")
+            begin += [_LOCK_TIMEOUT, f"SET LOCAL idle_in_transaction_session_timeout={lease * 1000:.0f}"]
+        self.begin, self.commit, self.rollback = ([(sql, ()) for sql in some] for some in (begin, [commit], rollback))
 
     def run(self, statements: Sequence[Statement]) -> list[Result]:
-        cursor = self._cursor
-        if self._together and statements:
-            statements = [(";".join([sql for sql, _ in statements]), [p for _, ps in statements for p in ps])]
-        results = []
+        cursor, results = self._cursor, []
         for sql, params in statements:
             cursor.execute(sql, params)
-            results.append(_result(cursor))
-            while self._together and cursor.nextset():
-                results.append(_result(cursor))
+            results.append(Result(cursor.rowcount, cursor.fetchall() if cursor.description else ()))
         return results
 
 
-def _result(cursor: Any) -> Result:
-    return Result(cursor.rowcount, cursor.fetchall() if cursor.description else ())
+class PsycopgSession(Session):
+    """Sends its statements in one round trip, with libpq quoting the values: psycopg's own is much slower."""
+
+    def __init__(self, wrapper: Any, cursor: Any, lease: float, nested: bool) -> None:
+        super().__init__(wrapper, cursor, lease, nested)
+        self.brief, self.guard = not nested, [(_LOCK_TIMEOUT, ())]
+        self._quote = wrapper.Database.pq.Escaping(wrapper.connection.pgconn).escape_literal
+
+    def _literal(self, value: str | int) -> bytes:
+        if not isinstance(value, str):
+            return b"(%d)" % value
+        if "\0" in value:
+            raise ValueError("PostgreSQL cannot store NUL")
+        return bytes(self._quote(value.encode()))
+
+    def run(self, statements: Sequence[Statement]) -> list[Result]:
+        cursor, results = self._cursor, []
+        if statements:
+            cursor.execute(b";".join([sql.encode() % tuple(map(self._literal, values)) for sql, values in statements]))
+        for _ in statements:
+            results.append(Result(cursor.rowcount, cursor.fetchall() if cursor.pgresult.ntuples else ()))
+            cursor.nextset()
+        return results
+
+
+def _session(wrapper: Any, cursor: Any, lease: float, nested: bool) -> Session:
+    return (PsycopgSession if wrapper.Database.__name__ == "psycopg" else Session)(wrapper, cursor, lease, nested)
 
 
 class Pool:
@@ -72,6 +87,7 @@ class Pool:
     def __init__(self, alias: str, lease: float, resent: Callable[[], None]) -> None:
         self._alias, self._lease, self._resent = alias, lease, resent
         self._sqlite = connections[alias].vendor == "sqlite"
+        self._errors = (cast(Any, connections[alias]).Database.Error, OSError)
         self._idle: list[Session] = []
         self._slots = threading.Semaphore(1 if self._sqlite else POOL)
         _POOLS.add(self)
@@ -99,7 +115,7 @@ class Pool:
         except BaseException as error:
             if session:
                 _close(session)  # Which also rolls back.
-            if not isinstance(error, connections[self._alias].Database.Error | OSError):
+            if not isinstance(error, self._errors):
                 raise
             codes = {getattr(error, "sqlstate", None), getattr(error, "pgcode", None), *error.args[:1]}
             raise (StoreBusy if codes & _BUSY else StoreUnavailable)(f"The database store: {error}") from error
@@ -120,7 +136,7 @@ class Pool:
         cursor = wrapper.create_cursor()
         if wrapper.vendor == "mysql":
             cursor.execute("SET SESSION innodb_lock_wait_timeout=1")
-        return Session(wrapper, cursor, self._lease, nested=False)
+        return _session(wrapper, cursor, self._lease, nested=False)
 
     def close(self) -> None:
         with suppress(IndexError):
@@ -143,8 +159,9 @@ def outside_event_loop(work: Callable[[], T]) -> T:
 
 @contextmanager
 def callers_session(alias: str) -> Iterator[Session]:
-    with connections[alias].cursor() as cursor:
-        yield Session(connections[alias], cursor, 0, nested=True)
+    wrapper = connections[alias]
+    with wrapper.cursor() as cursor, wrapper.wrap_database_errors:
+        yield _session(wrapper, cursor.cursor, 0, nested=True)
 
 
 _POOLS: "WeakSet[Pool]" = WeakSet()

@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from django.db import connections
+from msgspec.structs import astuple, replace
 
 from ..errors import ConfigError
+from ..keys import digest
 from ..record import Phase
 from ..stores import DROP_STEP, KEEP_DUE, NEVER, Change, Claim, Counts, Hint, Part, Reply, Row, Store, Write
 from .connections import Pool, Session, Statement, callers_session
@@ -18,7 +20,8 @@ COUNTS = ("pending", "succeeded", "failed", "cancelled", "duplicates")
 ROW = f"id,version,shelf,due,token,{','.join(COUNTS)},data"
 # Only running rows have tokens, so this range of the one index finds them.
 LEASED = f"shelf>'{Phase.RUNNING.value}|' AND shelf<'{Phase.RUNNING.value}}}'"
-LONGEST = 2**21  # Of one statement, unless a single value is longer.
+LONGEST = 2**21  # Characters in one statement, give or take a value: MariaDB takes none above 16 MiB.
+IN_PIECES = "\x01"
 
 
 class SqlStore(Store):
@@ -86,7 +89,8 @@ class SqlStore(Store):
         # In one order everywhere, and rows that have members last, so that commits rarely deadlock.
         for write in sorted((w for w in change.writes if w.version), key=lambda w: (any(w.add), w.id)):
             yield _update(write, change.version), 1
-        insert = f"INSERT {'IGNORE ' * self._mysql}INTO {JOB} ({ROW}) VALUES %s{' ON CONFLICT DO NOTHING' * (not self._mysql)}"
+        insert = f"INTO {JOB} ({ROW}) VALUES %s"
+        insert = f"INSERT IGNORE {insert}" if self._mysql else f"INSERT {insert} ON CONFLICT DO NOTHING"
         yield from _in_lots(insert, [(w.id, change.version, w.shelf, w.due, w.token, *w.add, w.data) for w in new])
         if ids := sorted(id for id, _ in change.checks):
             found = {id: version for id, version in change.checks if version}
@@ -116,7 +120,8 @@ class SqlStore(Store):
         return f"INSERT INTO {table} ({key},{','.join(values)}) VALUES %s {action} {','.join(sets)}"
 
     def _parts(self, change: Change) -> Iterator[Statement]:
-        if kept := [(p.owner, p.name, p.tag, p.position, p.data) for p in change.parts if p.data]:
+        pieces = {(piece.owner, piece.name): piece for part in change.parts if part.data for piece in _cut(part)}
+        if kept := list(map(astuple, pieces.values())):
             sql = self._upsert(PART, "owner,name", dict.fromkeys(("tag", "place", "data"), "NEW"))
             yield from (statement for statement, _ in _in_lots(sql, kept))
         for part in change.parts:
@@ -205,14 +210,32 @@ class SqlStore(Store):
 
     def parts(self, owner: str, names: Sequence[str]) -> dict[str, Part]:
         sql = f"SELECT owner,name,tag,place,data FROM {PART} WHERE owner=%s AND name IN ({_marks(names)})"
-        return {row[1]: Part(*row) for row in self._query(sql, owner, *names)} if names else {}
+        return {part.name: part for part in self._whole(self._query(sql, owner, *names))} if names else {}
 
     def tagged(self, owner: str, tag: str, after: int, limit: int) -> list[Part]:
         sql = f"SELECT owner,name,tag,place,data FROM {PART} WHERE owner=%s AND tag=%s AND place>%s"
-        return [Part(*row) for row in self._query(f"{sql} ORDER BY place LIMIT %s", owner, tag, after, limit)]
+        return self._whole(self._query(f"{sql} ORDER BY place LIMIT %s", owner, tag, after, limit))
+
+    def _whole(self, rows: Sequence[Any]) -> list[Part]:
+        parts = [Part(*row) for row in rows]
+        for part in parts:
+            if part.data.startswith(IN_PIECES):
+                names = part.data[1:].split(",")
+                pieces = self.parts(part.owner, names)
+                part.data = "".join(pieces[name].data[1:] for name in names) if pieces.keys() >= set(names) else ""
+        return [part for part in parts if part.data]
 
     def close(self) -> None:
         self._pool.close()
+
+
+def _cut(part: Part) -> Iterator[Part]:
+    """A long part in pieces that are named by their contents, so that a reader never mixes two values."""
+    if len(part.data) > LONGEST:
+        pieces = ["." + part.data[at : at + LONGEST] for at in range(0, len(part.data), LONGEST)]
+        yield from (Part(part.owner, digest(piece), "", 0, piece) for piece in pieces)
+        part = replace(part, data=IN_PIECES + ",".join(map(digest, pieces)))
+    yield part
 
 
 def _marks(values: Sequence[Any]) -> str:

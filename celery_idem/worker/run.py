@@ -13,7 +13,7 @@ from celery.utils.nodenames import gethostname
 
 from .. import codec
 from ..engine import Done, Engine, joined
-from ..errors import BadArguments, InProgress, OutcomeUnknown, Snooze
+from ..errors import InProgress, OutcomeUnknown, Snooze
 from ..machine import runs
 from ..machine.runs import Outcome
 from ..machine.txn import Txn, unstash
@@ -134,11 +134,13 @@ class Run:
         finally:
             running.reset(reset)
         if not self.done:  # `before_start` or the result backend raised, and the body never began.
-            cause = traced.info.retval if traced.info else BadArguments(f"{self.plan.name}.__call__ skipped the body")
+            cause = traced.info.retval if traced.info else traced.retval.exception
             self.record(judge(self.engine, self.plan, self.job, cause))
 
     def traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The body as the tracer sees it: it returns or raises what Celery should report."""
+        if not self.engine.patiently(self._still_holds):
+            raise LeaseLost
         try:
             value = self.execute(args, kwargs)
         except Exception as error:
@@ -151,6 +153,21 @@ class Run:
         if not self.done.value:
             raise LeaseLost
         return None if self.outcome.result[0] == codec.UNAVAILABLE else value
+
+    def _still_holds(self) -> bool:
+        """A process that has stalled since its claim asks the store before it begins the body."""
+
+        def extend(tx: Txn) -> bool:
+            if job := runs.holding(tx, self.job):
+                job.due = self.engine.leases.until()
+                tx.save(job)
+            return job is not None
+
+        if self.job.due > self.engine.clock.now():
+            return True
+        done = self.engine.transact(extend)
+        self.done = None if done.value else done
+        return done.value
 
     def execute(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Call the body and record its outcome."""
@@ -175,7 +192,7 @@ class Run:
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Outcome]:
         began, inside = monotonic(), joined.set(None)
         try:
-            value = self.plan.task.run(*args, **kwargs)
+            value = self.plan.task.body(*args, **kwargs)
             if iscoroutine(value):
                 value = asyncio.run(value)
         except asyncio.CancelledError as error:
@@ -185,7 +202,7 @@ class Run:
             self.took = monotonic() - began
         if self.retry:
             raise self.retry
-        result = codec.dump_result(value, self.engine.app.conf.result_serializer, self.plan.name)
+        result = codec.dump_result(value, self.plan.result_serializer, self.plan.name)
         self.engine.before_record(self.plan.name)
         return value, Outcome(Phase.SUCCEEDED, result)
 

@@ -15,7 +15,7 @@ from ..record import SECOND, Kind, Lane, Phase, Record, Shelf
 from ..stores import Claim
 from ..waker import GAP, SLICE, place
 from . import relay
-from .events import Events
+from .events import Events, announce
 from .recovery import recover
 from .run import Run
 
@@ -46,6 +46,8 @@ def run_claimed(
         limit = _gate(run) if limited else None
         admitted = engine.patiently(lambda: engine.transact(lambda tx: runs.admit(tx, job, limit), [job])).value
         if not admitted:
+            if job.expires:
+                announce(engine, job.id, events)
             return None
         run.job = admitted
     if events:
@@ -166,7 +168,6 @@ class Slice:
             and lane.queue in self._wake["queues"]
             and "routing_key" not in lane.options
             and _time_limits(job.lane) == self._limits
-            and plan.task.tracer
         )
 
 

@@ -1,12 +1,14 @@
 """The Redis store. Its keys are described in layout.lua."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from contextlib import suppress
 from hashlib import sha1
 from importlib.resources import files
 from typing import Any
 
 from msgspec.msgpack import encode
+from redis import RedisCluster
 from redis.exceptions import NoScriptError, RedisClusterException, RedisError, TimeoutError
 
 from ...errors import ConfigError, StoreUnavailable
@@ -26,10 +28,34 @@ class RedisStore(Store):
     def __init__(self, url: str, prefix: str) -> None:
         self._url = url
         self._prefix = f"{{{prefix}}}:".encode()
+        self._pid = 0
+        self._idle: list[Any] = []
 
-    @cached_property
+    @property
     def _client(self) -> Any:
-        return connect(self._url)
+        # A forked child starts afresh: another thread of its parent may have held the old client's locks.
+        if self._pid != os.getpid():
+            self._own_client, self._idle = connect(self._url), []
+            self._pid = os.getpid()
+        return self._own_client
+
+    def _execute(self, *command: Any) -> Any:
+        client = self._client
+        if isinstance(client, RedisCluster):
+            return client.execute_command(*command)  # type: ignore[no-untyped-call]
+        # Going through the client and its pool for each request would take as long as the request.
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = client.connection_pool.get_connection()
+        try:
+            connection.send_command(*command)
+            return connection.read_response()
+        except BaseException:
+            connection.disconnect()
+            raise
+        finally:
+            self._idle.append(connection)
 
     def _ask(self, request: Callable[..., Any], *args: Any) -> Any:
         """Send a request, and once more on a new connection: the old one may be stale, or lead to a replica."""
@@ -47,9 +73,9 @@ class RedisStore(Store):
 
     def _evaluate(self, script: tuple[str, str], packed: bytes) -> Any:
         try:
-            return self._client.execute_command("EVALSHA", script[1], 1, self._prefix, packed)
+            return self._execute("EVALSHA", script[1], b"1", self._prefix, packed)
         except NoScriptError:
-            return self._client.execute_command("EVAL", script[0], 1, self._prefix, packed)
+            return self._execute("EVAL", script[0], b"1", self._prefix, packed)
 
     def _run(self, script: tuple[str, str], *args: Any) -> Any:
         return self._ask(self._evaluate, script, encode(args))
@@ -101,8 +127,11 @@ class RedisStore(Store):
                 )
 
     def close(self) -> None:
-        if pool := getattr(vars(self).get("_client"), "connection_pool", None):
-            pool.disconnect(inuse_connections=False)
+        if self._pid == os.getpid() and not isinstance(self._client, RedisCluster):
+            with suppress(IndexError):
+                while True:
+                    self._client.connection_pool.release(self._idle.pop())
+            self._client.connection_pool.disconnect(inuse_connections=False)
 
 
 def _row(text: bytes) -> Row | None:

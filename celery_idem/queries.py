@@ -1,9 +1,9 @@
 """`find_jobs`: the one way to select jobs, behind the dashboard and the command line too."""
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
 from itertools import islice
@@ -16,11 +16,19 @@ from .errors import InProgress, to_seconds
 from .job import Job
 from .machine import actions
 from .machine.txn import Txn
-from .record import SECOND, STATES, Lane, Phase, Record, Shelf
+from .record import ENDED, SECOND, STATES, Lane, Phase, Record, Shelf
 from .stores import NEVER
+from .worker.eager import eagerly
 
 PAGE = 100
-END = 2 * NEVER
+PASSES = 3
+Cursor = tuple[int, str]  # A job's time and id.
+TOP: Cursor = (NEVER - 1, "")
+ACTIONS: dict[str, Callable[[Txn, Record], bool]] = {
+    "retry": lambda tx, job: not job.unknown and actions.retry(tx, job),
+    "revoke": actions.revoke,
+    "forget": actions.forget,
+}
 
 
 @dataclass(frozen=True)
@@ -33,66 +41,102 @@ class Selection:
     queue: str | None = None
     error: str | None = None
     since: int = 0
-
-    def shelves(self) -> list[Shelf]:
-        return [shelf for shelf in map(Shelf.parse, self.engine.store.shelves()) if self._matches(shelf)]
+    before: Cursor = TOP
+    where: Callable[[Record], bool] | None = None  # No index helps with this, so each record is read.
+    phases: frozenset[Phase] = frozenset(STATES)
 
     def _matches(self, shelf: Shelf) -> bool:
         lane = Lane.parse(shelf.lane)
         return (
-            shelf.phase in STATES
+            shelf.phase in self.phases
             and self.state in (None, STATES[shelf.phase])
             and self.queue in (None, lane.queue)
             and (self.task is None or lane.task == self.task or fnmatchcase(lane.task, self.task))
             and self.error in (None, shelf.error, shelf.error.rpartition(".")[2])
         )
 
-    def _start(self, shelf: Shelf) -> int:
-        return self.since + NEVER if self.since and shelf.phase is Phase.PARKED else self.since
+    def _stretches(self) -> list[tuple[str, int]]:
+        """The shelves to look at, each with what is added to its times. Parked flows lie in two stretches."""
+        shelves = {name: Shelf.parse(name) for name in self.engine.store.shelves()}
+        return [
+            (name, offset)
+            for name, shelf in shelves.items()
+            if self._matches(shelf)
+            for offset in ((0, NEVER) if shelf.phase is Phase.PARKED else (0,))
+        ]
+
+    def counts(self, cap: int | None = None) -> list[int]:
+        """The number on each shelf, without regard to `where`. One that equals `cap` may be higher."""
+        spans = [(shelf, offset + self.since, offset + NEVER) for shelf, offset in self._stretches()]
+        return self.engine.store.count(spans, cap)
 
     def count(self) -> int:
-        return sum(self.engine.store.count([(str(shelf), self._start(shelf), END) for shelf in self.shelves()]))
+        return sum(1 for _ in self) if self.where else sum(self.counts())
 
-    def _records(self, shelf: Shelf) -> Iterator[Record]:
-        # Going backwards in time never meets a job twice, as whatever changes moves to the front.
-        start, limit = (END, ""), 4
-        while rows := self.engine.store.page(str(shelf), start, self._start(shelf), limit):
-            yield from map(Record.load, rows)
+    def _read(self, shelf: str, offset: int) -> Iterator[Record]:
+        start, end, limit = (offset + self.before[0], self.before[1]), offset + self.since - 1, 2
+        while start[0] > end and (rows := self.engine.store.page(shelf, start, end, limit)):
+            yield from (Record.load(row) for row in rows if row.due > end)
             if len(rows) < limit:
                 return
             start, limit = (rows[-1].due, rows[-1].id), min(limit * 5, PAGE)
 
+    def scan(self) -> Iterator[Record]:
+        """The records, without regard to `where`."""
+        # A job that changes moves to the present or beyond, so only those met in the future could be met again.
+        ahead, now = set(), self.engine.clock.now()
+        for record in heapq.merge(*(self._read(*stretch) for stretch in self._stretches()), key=cursor, reverse=True):
+            if record.id not in ahead:
+                if record.time >= now:
+                    ahead.add(record.id)
+                yield record
+
     def __iter__(self) -> Iterator[Job[Any]]:
-        records = heapq.merge(*map(self._records, self.shelves()), key=lambda record: -record.time)
-        return (Job(self.engine, record.id, record) for record in records)
+        return (Job(self.engine, record.id, record) for record in filter(self.where, self.scan()))
 
     def retry(self) -> int:
         """Retry them all, except those that failed with OutcomeUnknown. Returns how many it changed."""
-        return self.apply(lambda tx, job: not job.unknown and actions.retry(tx, job))
+        return sum(changed for changed, _ in self.steps(ACTIONS["retry"]))
 
     def revoke(self) -> int:
-        return self.apply(actions.revoke)
+        return sum(changed for changed, _ in self.steps(ACTIONS["revoke"]))
 
     def forget(self) -> int:
         """Forget all that are not running."""
-        return self.apply(actions.forget)
+        return sum(changed for changed, _ in self.steps(ACTIONS["forget"]))
 
-    def apply(self, action: Callable[[Txn, Record], bool]) -> int:
-        """Do one of the machine's actions to each job that still matches when its turn comes."""
+    def steps(self, action: Callable[[Txn, Record], bool]) -> Iterator[tuple[int, Cursor | None]]:
+        """Act on a page at a time. Yields how many jobs changed and, if it can be left here, where to go on."""
+        for page in self._pages():
+            yield self._apply(action, page), cursor(page[-1])
+        # A waiting job may have slipped past by moving to another shelf. A retry would only chase its own work.
+        stragglers = replace(self, before=TOP, phases=self.phases - ENDED)
+        for _ in range(0 if action is ACTIONS["retry"] else PASSES):
+            if not (changed := sum(stragglers._apply(action, page) for page in stragglers._pages())):
+                return
+            yield changed, None
 
+    def _pages(self) -> Iterator[list[Record]]:
+        records = self.scan()
+        return iter(lambda: list(islice(records, PAGE)), [])
+
+    def _apply(self, action: Callable[[Txn, Record], bool], page: Sequence[Record]) -> int:
         def decide(tx: Txn) -> int:
             changed = 0
-            for found in page:
-                job = tx.get(found.id)
-                if job and self._matches(Shelf.parse(job.shelf)):
+            for id in ids:
+                if (job := tx.get(id)) and self._matches(Shelf.parse(job.shelf)):
                     with suppress(InProgress):
                         changed += action(tx, job)
             return changed
 
-        total, jobs = 0, iter(self)
-        while page := [job.snapshot for job in islice(jobs, PAGE)]:
-            total += self.engine.transact(decide, page).value
-        return total
+        # Oldest first, so that jobs keep their order within a page.
+        ids = [record.id for record in filter(self.where, reversed(page))]
+        with eagerly(self.engine):
+            return self.engine.transact(decide, page).value
+
+
+def cursor(record: Record) -> Cursor:
+    return record.time, record.id
 
 
 def find_jobs(
@@ -103,7 +147,7 @@ def find_jobs(
     since: datetime | timedelta | float | None = None,
     app: Celery | None = None,
 ) -> Selection:
-    """Select jobs by task (or a name or glob), state, queue, the class of a failure, and time of last change."""
+    """Select jobs by task (or a name or glob), state, queue, the class of a failure, and time."""
     engine = Engine.of(app or getattr(task, "app", None))
     if state is not None and state not in STATES.values():
         raise ValueError(f"{state!r} is not a state; there are {', '.join(dict.fromkeys(STATES.values()))}")
@@ -114,4 +158,7 @@ def find_jobs(
     if error is not None:
         name = error if isinstance(error, str) else error.__qualname__
         error = Shelf.parse(str(Shelf(Phase.FAILED, str(Lane("")), error=name))).error or name
-    return Selection(engine, getattr(task, "name", task), state, queue, error, start)
+    task = getattr(task, "name", task)
+    if not isinstance(task, str | None):
+        raise TypeError(f"task must be a task, its name or a glob, not {task!r}")
+    return Selection(engine, task, state, queue, error, min(max(start, 0), NEVER))

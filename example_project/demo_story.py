@@ -4,6 +4,7 @@ import sys
 import time
 from uuid import uuid4
 
+from celery_idem import find_jobs
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.files.uploadedfile import SimpleUploadedFile
@@ -14,7 +15,6 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 import outside
-from celery_idem import find_jobs
 from config import celery_app
 from outside import analytics, gateway
 from shop.models import AuditEntry, Order, Product, Upload

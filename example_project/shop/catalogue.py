@@ -5,14 +5,15 @@ import io
 import re
 from contextlib import suppress
 
-from babel.numbers import NumberFormatError, parse_decimal
-from charset_normalizer import from_bytes
+from babel.numbers import NumberFormatError, get_group_symbol, parse_decimal
+from bs4 import UnicodeDammit
 from django.core.exceptions import ValidationError
 
 from .models import Product
 
 COLUMNS = ("sku", "name", "price", "stock")
-LOCALES = {".": ("en", "de_CH"), ",": ("de", "fr")}  # For each decimal mark, the usual ways to group thousands.
+ENCODINGS = ["utf-8", "windows-1252"]  # Tried in order, after any byte order mark. Western Excel saves the second.
+LOCALES = {".": "en", ",": "de"}  # One for each decimal mark.
 
 
 class BadRow(Exception):
@@ -21,17 +22,17 @@ class BadRow(Exception):
 
 def read(data):
     """The rows of a file, as dicts for `product`. Raises ValidationError if the file as a whole cannot be used."""
-    text = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
-    if text is None:
+    decoded = UnicodeDammit(data, user_encodings=ENCODINGS)
+    if decoded.contains_replacement_characters:
         raise ValidationError("This is not text in a known encoding. Save it as CSV UTF-8.")
-    header, records = _table(str(text))
+    header, records = _table(decoded.unicode_markup.replace("\0", ""))
     rows, first_lines = [], {}
     for line, cells in records:
         if not any(cells) or _names(cells) == header:
             continue
         row = {"line": line, **{name: cell for name, cell in zip(header, cells, strict=False) if name in COLUMNS}}
         if any(cells[len(header) :]):
-            row["problem"] = f"it has {len(cells)} cells for {len(header)} columns. Put quotes round a cell's text."
+            row["problem"] = f"it has {len(cells)} cells for {len(header)} columns. Is a pair of quotes missing?"
         elif row.get("sku") and first_lines.setdefault(row["sku"], line) != line:
             # Rows are imported side by side, so it would be chance which of the two counts.
             row["problem"] = f"sku {row['sku']!r} is also on line {first_lines[row['sku']]}."
@@ -49,6 +50,8 @@ def product(row):
         raise BadRow(row["problem"])
     if empty := [name for name in COLUMNS if not row.get(name)]:
         raise BadRow(f"it has no {' and no '.join(empty)}.")
+    if garbled := [name for name in COLUMNS if re.search(r"[\x00-\x1f\x7f-\x9f]", row[name])]:
+        raise BadRow(f"{garbled[0]} {row[garbled[0]]!r} has a control character.")
     price, stock = _number(row, "price"), _number(row, "stock")
     if stock != stock.to_integral_value():
         raise BadRow(f"stock {row['stock']!r} is not a whole number.")
@@ -78,7 +81,7 @@ def _records(text, delimiter, strict):
     line = 1
     try:
         for cells in reader:
-            yield line, [cell.strip() for cell in cells]
+            yield line, [" ".join(cell.split()) for cell in cells]
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValidationError(f"Line {line} cannot be read ({error}). Check its quotes.") from None
@@ -91,12 +94,10 @@ def _names(cells):
 def _number(row, name):
     text = re.sub(r"^(€|EUR)|(€|EUR)$", "", row[name]).strip()
     readings = set()
-    for mark in row["marks"]:
-        for locale in LOCALES[mark]:
-            with suppress(NumberFormatError, ArithmeticError):
-                if (number := parse_decimal(text, locale, strict=True)).is_finite():
-                    readings.add(number.normalize())
-    if not readings:
+    for locale in map(LOCALES.get, row["marks"]):
+        with suppress(NumberFormatError, ArithmeticError):
+            readings.add(parse_decimal(re.sub("[ ']", get_group_symbol(locale), text), locale, strict=True).normalize())
+    if not readings or not re.fullmatch(r"-?[\d.,' ]+([eE][+-]?\d\d?)?", text):  # Decimal alone takes NaN.
         raise BadRow(f"{name} {row[name]!r} is not a number.")
     if len(readings) > 1:
         either = " or ".join(f"{number:f}" for number in sorted(readings))

@@ -2,11 +2,10 @@
 
 from uuid import uuid4
 
+from celery_idem import get_job
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
 from django.urls import reverse
-
-from celery_idem import get_job
 
 
 class Product(models.Model):

@@ -1,11 +1,11 @@
 """The shop's jobs, each with one operation. Their queues and limits are in settings.py."""
 
+from celery_idem import Batch, RetryPolicy, Snooze, chain, current_job, get_job, idempotent_task, step
 from django.conf import settings
 from django.core.mail import send_mail
 from django.db import transaction
 from django.db.models import F
 
-from celery_idem import Batch, RetryPolicy, Snooze, chain, current_job, get_job, idempotent_task, step
 from outside import analytics, gateway
 
 from . import catalogue

@@ -23,7 +23,7 @@ from celery_idem import (
     job,
 )
 from celery_idem.machine import groups
-from celery_idem.send import deliver
+from celery_idem.send import Delivery
 from celery_idem.worker.sweeper import sweep
 
 from . import ledger
@@ -298,18 +298,19 @@ def test_a_batch_follows_its_transaction(local, site):
 
 
 def test_a_block_in_the_outbox_closes_however_slowly_it_is_delivered(local, site, monkeypatch):
-    def slowly(engine, *entry):
-        deliver(engine, *entry)
-        local.advance(31)
-        engine.tend([batch.job.id])
-        states.append(engine.read(batch.job.id).state)
+    def slowly(*entry, deliver=Delivery.deliver):
+        delivered = deliver(*entry)
+        local.advance(86400)
+        sweep(local.engine, lambda phase: True)
+        states.append(local.engine.read(batch.job.id).state)
+        return delivered
 
     states = []
     with transaction.atomic(site.alias):
         with Batch(**hooks()) as batch:
             batch.add(echo.si(1))
             batch.add(echo.si(2))
-        monkeypatch.setattr("celery_idem.django.transactions.deliver", slowly)
+        monkeypatch.setattr(Delivery, "deliver", slowly)
     local.drain()
     assert "FAILURE" in states
     assert (counts(batch), batch.job.state) == ((2, 2, 0, 0, True), "SUCCESS")
@@ -402,3 +403,11 @@ def test_a_flow_with_a_key_is_sent_once_whatever_its_steps_keys(local):
     send("two")
     local.drain()
     assert (len(ledger.read("mail")), len(ledger.read("reindex"))) == (4, 2)
+
+
+def test_a_revoked_member_lets_its_batch_complete_but_not_succeed(local):
+    with Batch(**hooks()) as batch:
+        batch.add([echo.si(1), echo.si(2)])
+    next(batch.job.members()).revoke()
+    local.drain()
+    assert (counts(batch), fired(), batch.job.state) == ((2, 1, 0, 1, True), [0, 1, 1], "FAILURE")

@@ -91,10 +91,10 @@ def test_tasks_that_share_a_name_share_the_strictest_limit(local):
     limit(local, call=Limit(name="api"), echo=Limit(rate="1/h", name="api"), add=Limit(rate="9/s", name="api"))
     call.delay("a"), add.delay(1, 2), echo.delay(1)
     for _ in range(3):
-        local.advance(3600)
         assert local.drain() == 1
-        local.advance(10)
+        local.advance(3500)
         assert local.drain() == 0
+        local.advance(100)
 
 
 def test_a_worker_enforces_a_limit_that_the_sender_did_not_know(local):

@@ -60,8 +60,6 @@ class OpenBatch:
             in_outbox = defer(engine, Entry(feed=step))
             if step.opens:
                 self.job = Job(engine, self._order.id, sent=self._order, in_outbox=in_outbox)
-            if run:
-                run.opened_batch = True  # The entry has to reach the batch before the job's end does.
             return
         engine.transactions.flush()  # What this thread added in a transaction comes before a close.
         with eagerly(engine):

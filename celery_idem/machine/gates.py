@@ -185,7 +185,7 @@ def _give_place(tx: Txn, gate: Record, job: Record) -> None:
 
 def _lead(limit: Gate) -> int:
     """How early a job may start, so that the time it takes to wake a worker does not lower the rate."""
-    return min(max(limit.interval // 2, SECOND // 40), SECOND // 2)
+    return min(max(limit.interval // 2, SECOND // 20), SECOND // 2)
 
 
 def _spacing(limit: Gate) -> int:

@@ -4,10 +4,26 @@ from msgspec import Struct
 
 from ..errors import Cancelled, FlowError, InProgress, KeyConflict
 from ..keys import digest
-from ..record import ENDED, FAILURE, REVOKED, SUCCESS, Failure, Kind, Member, Order, Phase, Record, encode, load_member
+from ..record import (
+    ENDED,
+    FAILURE,
+    REVOKED,
+    SECOND,
+    SUCCESS,
+    Failure,
+    Kind,
+    Member,
+    Order,
+    Phase,
+    Record,
+    encode,
+    load_member,
+)
 from . import jobs, members, runs
 from .members import STEP
 from .txn import Moved, Txn
+
+PATIENCE = 3600 * SECOND  # How long a batch that is filled from the outbox waits for its next entry.
 
 
 def advance(tx: Txn, flow: Record) -> None:
@@ -104,8 +120,9 @@ def feed(tx: Txn, step: Feed, token: str = "") -> Record:
     if token and not batch.closed and not batch.revoked and not (filling and batch.token == token):
         raise InProgress(f"The producer of {batch} has lost its lease. Open the batch's key again to continue.")
     if filling and not token and not batch.revoked:
-        # Nobody renews the lease of a block in the outbox, so each of its entries takes a new one.
+        # Nobody renews the lease of a block in the outbox, so each of its entries takes a long one.
         _take(tx, batch, block)
+        batch.due = tx.now + PATIENCE
     if step.adds:
         _add(tx, batch, step.adds, by_member=not block)
     if step.leaves and filling:

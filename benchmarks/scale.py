@@ -82,7 +82,7 @@ def idle(store, shrink):
     def commands(rig):
         stats = rig.redis("commandstats")
         # In an idle store, only a sweep lists the shelves.
-        return [stats.get(f"cmdstat_{name}", {"calls": 0})["calls"] for name in ("evalsha", "smembers")]
+        return [stats.get(f"cmdstat_{name}", {"calls": 0})["calls"] for name in ("evalsha", "hgetall")]
 
     for workers in (1, 50 // shrink) if store == "redis" else ():
         with Rig("idem", store, pool="solo", workers=workers) as rig:

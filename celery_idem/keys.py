@@ -44,7 +44,10 @@ def stored_id(id: str) -> str:
 
 def canonical(value: Any) -> str:
     """One spelling for all values that a worker would receive as equal."""
-    return _canonical(_plain(value))
+    try:
+        return _canonical(_plain(value))
+    except RecursionError:
+        raise BadArguments("they are nested too deeply") from None
 
 
 def _plain(value: Any) -> Any:

@@ -166,6 +166,10 @@ class Plan:
         wishes = {key: value for key, value in {**self.routing, **chosen}.items() if value is not None}
         route = app.amqp.router.route(wishes, self.name, args, kwargs, self.task)
         route = {key: getattr(route[key], "name", route[key]) for key in ROUTING if route.get(key) is not None}
+        for key in ("queue", "exchange", "routing_key"):
+            name = route.get(key, "")
+            if not (isinstance(name, str) and name.isprintable() and len(name.encode()) <= 255):
+                raise BadArguments(f"The {key} of {self.name} must be printable text up to 255 bytes: {name!r:.80}")
         lane = str(Lane(self.name, route.pop("queue", app.conf.task_default_queue), route))
         if len(lane) > LONGEST_LANE:
             raise BadArguments(f"The name and routing of {self.name} take more than {LONGEST_LANE} characters")

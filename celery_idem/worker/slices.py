@@ -80,57 +80,65 @@ class Slice:
         self._place = place(self._lane)
         self._running = str(Shelf(Phase.RUNNING, self._lane))
         self._limits = _time_limits(self._lane)
-        self._shared = not wake["alone"] and all(not limit or limit >= SHAREABLE for limit in self._limits)
-        self._deadline = monotonic() + SLICE * self._shared
+        self._shareable = not wake["alone"] and all(not limit or limit >= SHAREABLE for limit in self._limits)
+        # Slow jobs get a message each. If they turn out to be short, those messages must not all become slices.
+        self._deadline = monotonic() + SLICE * (self._shareable and wake["pace"] < SLICE * SECOND)
         self._events = Events(engine.app, worker) if wake["events"] else None
-        self._followed = ""
+        # What the latest commit did about the next job: took this step, or asked the lane.
+        self._followed, self._asked = "", False
         self._emptied = False
+        self._claimed = 0
 
     def run(self) -> None:
         engine, wake = self._engine, self._wake
-        resends, paces = engine.store.resends, dict[str, list[float]]()
+        began, resends = monotonic(), engine.store.resends
         # Unless the lane is emptied first, other slots are called in while this one works.
         engine.waker.poke(self._lane, seen=wake["number"], after=GAP)
         with engine.leases.hold(self._token):
             try:
-                self._work(paces)
+                self._work()
             except StoreUnavailable:
-                resends -= 1  # The message may go: the jobs are in the store, and a sweeper will send another.
-            if engine.store.resends != resends:
+                engine.store.resends += 1  # The jobs are in the store, and a sweeper will send another message.
+            if engine.store.resends != resends:  # A reply may have been lost, and a claim with it.
                 engine.patiently(lambda: recover(engine, self._token, None))
-        for lane, times in paces.items():
-            pace = max(1, round(sum(times) / len(times) * SECOND)) if self._shared else round(SLICE * SECOND)
-            if lane == self._lane and not pace / 2 < wake["pace"] < pace * 2:
-                engine.waker.poke(lane, pace=pace, after=GAP)
-        if self._emptied and monotonic() < self._deadline - SLICE + GAP:
+        took = monotonic() - began
+        if self._claimed:
+            pace = max(1, round((took / self._claimed if self._shareable else SLICE) * SECOND))
+            if not pace / 2 < wake["pace"] < pace * 2 or (pace < SLICE * SECOND) != (wake["pace"] < SLICE * SECOND):
+                engine.waker.poke(self._lane, pace=pace, after=GAP)
+        if self._emptied and took < GAP:
             engine.waker.poke(self._lane, seen=wake["number"], calm=True)
 
-    def _work(self, paces: dict[str, list[float]]) -> None:
-        engine = self._engine
-        job = engine.transact(self._claim).claimed
-        self._emptied = not job
-        cached: list[Record] = []
+    def _work(self) -> None:
+        job, cached = self._from_lane(self._engine.transact(self._claim))
         while job:
-            began, self._followed, self._emptied = monotonic(), "", False
+            self._followed, self._asked = "", False
             run = run_claimed(
-                engine, job, self._tracer, worker=self._worker, cached=cached, then=self._next, events=self._events
+                self._engine,
+                job,
+                self._tracer,
+                worker=self._worker,
+                cached=cached,
+                then=self._next,
+                events=self._events,
             )
-            if run:
-                paces.setdefault(job.lane, []).append(monotonic() - began)
             job, cached = self._after(run.done if run else None)
 
+    def _from_lane(self, done: Done[Any]) -> tuple[Record | None, list[Record]]:
+        self._claimed += bool(done.claimed)
+        self._emptied = not done.claimed
+        return done.claimed, []
+
     def _after(self, done: Done[bool] | None) -> tuple[Record | None, list[Record]]:
-        if done and done.claimed:
-            return done.claimed, []
+        """The job to run next, and the records that its commit is likely to need."""
         if done and self._followed:
-            taken = [record for record in done.written if record.id == self._followed and record.token]
-            if taken:
-                return taken[0], [record for record in done.written if record.kind is Kind.CHAIN]
-        if self._emptied or monotonic() >= self._deadline:
+            step = next(record for record in done.written if record.id == self._followed)
+            return step, [record for record in done.written if record.kind is Kind.CHAIN]
+        if done and self._asked:
+            return self._from_lane(done)
+        if monotonic() >= self._deadline:
             return None, []
-        job = self._engine.transact(self._claim).claimed
-        self._emptied = not job
-        return job, []
+        return self._from_lane(self._engine.transact(self._claim))
 
     def _tracer(self, name: str) -> Any:
         return self._engine.app.tasks[name].tracer
@@ -140,7 +148,7 @@ class Slice:
 
     def _next(self, tx: Txn) -> None:
         """Take the next job in the commit that records this one: a step that it made ready, or the lane's first."""
-        self._followed, self._emptied = "", False
+        self._followed, self._asked = "", False
         if monotonic() >= self._deadline:
             return
         for job in tx.written():
@@ -150,7 +158,7 @@ class Slice:
         # Should this process die in Celery's hooks for this job, the next would count as interrupted.
         if (plan := self._plan(self._lane)) and not plan.fragile:
             self._claim(tx)
-            self._emptied = True
+            self._asked = True
 
     def _plan(self, lane: str) -> Plan | None:
         try:

@@ -29,9 +29,12 @@ local function plus(text, add)
 end
 
 local listed = {}
-local function shelve(id, shelf, due)
-  call('ZADD', P .. 's:' .. shelf, due, id)
-  if not listed[shelf] then listed[shelf] = call('SADD', P .. 'shelves', shelf) end
+local function shelf_of(name)
+  if not listed[name] then
+    listed[name] = short(name)
+    call('HSET', P .. 'shelves', listed[name], name)
+  end
+  return listed[name]
 end
 
 for i, write in ipairs(writes) do
@@ -40,8 +43,9 @@ for i, write in ipairs(writes) do
   if shelf == '' then
     call('DEL', P .. 'r:' .. id)
   else
+    shelf = shelf_of(shelf)
     call('SET', P .. 'r:' .. id, join(version, shelf, token, plus(reset and '' or old_counts, add), data))
-    if due ~= KEEP_DUE then shelve(id, shelf, due) end
+    if due ~= KEEP_DUE then call('ZADD', P .. 's:' .. shelf, due, id) end
   end
   if old_shelf and old_shelf ~= shelf then call('ZREM', P .. 's:' .. old_shelf, id) end
   if old_token ~= token then
@@ -83,7 +87,7 @@ for _, count in ipairs(counts) do
     if add[1] < 0 and open == 0 then
       row_version = version
       local due = tonumber(call('ZSCORE', P .. 's:' .. shelf, id)) or 0
-      if due >= NEVER then shelve(id, shelf, due - NEVER) end
+      if due >= NEVER then call('ZADD', P .. 's:' .. shelf, due - NEVER, id) end
       reply[#reply + 1] = id
     end
     call('SET', P .. 'r:' .. id, join(row_version, shelf, token, new_counts, string.sub(row, at)))
@@ -92,15 +96,16 @@ end
 
 if claim and call('EXISTS', P .. 'r:' .. claim[5]) == 0 then
   local shelf, to, token, due = unpack(claim)
-  local id = call('ZPOPMIN', P .. 's:' .. shelf)[1]
+  local id = call('ZPOPMIN', P .. 's:' .. short(shelf))[1]
   local row = id and call('GET', P .. 'r:' .. id)
   if row then
     local _, _, _, row_counts, at = split(row)
-    row = join(version, to, token, row_counts, string.sub(row, at))
-    call('SET', P .. 'r:' .. id, row)
+    local data = string.sub(row, at)
+    call('SET', P .. 'r:' .. id, join(version, shelf_of(to), token, row_counts, data))
     call('SADD', P .. 't:' .. token, id)
-    shelve(id, to, due)
-    reply[2] = id .. '\n' .. string.format('%d', due) .. '\n' .. row
+    due = string.format('%d', due)
+    call('ZADD', P .. 's:' .. shelf_of(to), due, id)
+    reply[2] = id .. '\n' .. due .. '\n' .. join(version, to, token, row_counts, data)
   end
 end
 return reply

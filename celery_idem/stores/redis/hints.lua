@@ -2,7 +2,7 @@
 call('DEL', P) -- Lets the script write on a full server; see commit.lua.
 local reply = {}
 for i, new in ipairs(args[1]) do
-  local key, shelf = P .. 'h:' .. new[1], P .. 's:' .. new[1]
+  local key, shelf = P .. 'h:' .. short(new[1]), P .. 's:' .. short(new[1])
   local hint = call('HMGET', key, 'sent', 'seen', 'touched', 'pace')
   for n = 1, 3 do hint[n] = math.max(tonumber(hint[n]) or 0, new[n + 2]) end
   hint[4] = new[6] ~= 0 and new[6] or tonumber(hint[4]) or 0

@@ -18,14 +18,17 @@ end
 
 function queries.shelves()
   local reply = {}
-  for _, shelf in ipairs(call('SMEMBERS', P .. 'shelves')) do
+  local all = call('HGETALL', P .. 'shelves')
+  for i = 1, #all, 2 do
+    local shelf, name = all[i], all[i + 1]
     local due = call('ZRANGE', P .. 's:' .. shelf, 0, 0, 'WITHSCORES')[2]
-    if due then reply[#reply + 1] = {shelf, tonumber(due)} else call('SREM', P .. 'shelves', shelf) end
+    if due then reply[#reply + 1] = {name, tonumber(due)} else call('HDEL', P .. 'shelves', shelf) end
   end
   return reply
 end
 
-function queries.page(shelf, start, stop, limit)
+function queries.page(name, start, stop, limit)
+  local shelf = short(name)
   local key, due, backwards = P .. 's:' .. shelf, start[1], stop < start[1]
   local command = backwards and 'ZREVRANGEBYSCORE' or 'ZRANGEBYSCORE'
   local found = call(command, key, due, stop, 'WITHSCORES', 'LIMIT', 0, limit + call('ZCOUNT', key, due, due))
@@ -40,7 +43,7 @@ end
 
 function queries.count(spans)
   local reply = {}
-  for i, span in ipairs(spans) do reply[i] = call('ZCOUNT', P .. 's:' .. span[1], span[2], span[3] - 1) end
+  for i, span in ipairs(spans) do reply[i] = call('ZCOUNT', P .. 's:' .. short(span[1]), span[2], span[3] - 1) end
   return reply
 end
 

@@ -92,7 +92,7 @@ def adopt(
     routing = {key: value for key, value in lane.options.items() if "time_limit" not in key}
     relay = Order(id=stored_id(id), kind=Kind.RELAY, steps=(order,), ttl=order.ttl, fingerprint=message + order.id)
     relay.lane, relay.headers = str(Lane(Kind.RELAY.task, lane.queue, {**routing, "via": name})), order.headers
-    relay.args = codec.dumps(request, plan.task.serializer, f"The canvas of {name}")
+    relay.args = codec.dumps(request, options.get("serializer") or plan.task.serializer, f"The canvas of {name}")
     if passed_on and any(request.get(key) for key in ("callbacks", "errbacks", "chain", "chord")):
         relay.ttl = DEFAULT_TTL  # However soon its job is forgotten, a second copy must not fork the canvas.
     if passed_on and relay.ttl:
@@ -138,11 +138,17 @@ def _refused(plan: Plan, id: str, args: Any, kwargs: Any, error: Exception) -> O
 
 
 def adopt_message(
-    engine: Engine, name: str, args: Any, kwargs: Any, request: Mapping[str, Any], hopeless: bool
+    engine: Engine,
+    name: str,
+    args: Any,
+    kwargs: Any,
+    request: Mapping[str, Any],
+    serializer: str | None,
+    hopeless: bool,
 ) -> None:
     """Store a delivered message: as a failed job, if it is `hopeless` or makes no sense."""
     try:
-        options = _options(engine, name, args, kwargs, request)
+        options = {**_options(engine, name, args, kwargs, request), "serializer": serializer}
         error = WorkerLostError("Working out its key kills the process") if hopeless else None
         adopt(engine, name, args, kwargs, options, delivered=True, error=error)
     except StoreUnavailable:

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from celery.exceptions import InvalidTaskError, TimeLimitExceeded, WorkerLostError
+from kombu.serialization import registry
 from kombu.utils.functional import LRUCache
 
 from .. import internals
@@ -25,8 +26,8 @@ REPORTER = "celery_idem reporter"
 PAUSE = 1  # Seconds before a call that could not be stored goes back to its queue.
 
 in_slice: ContextVar[bool] = ContextVar("in_slice", default=False)
-_DEATHS = "celery_idem_deaths"
-_deaths = LRUCache(1000)
+_CALL = "celery_idem_call"
+_deaths = LRUCache(1000)  # How often the process died that was storing a message, by its id.
 
 
 class Receiver(internals.Traced):
@@ -45,8 +46,8 @@ class Receiver(internals.Traced):
             if HEADER in request:
                 _run_slice(engine, request[HEADER])
             else:
-                hopeless = request.pop(_DEATHS) >= CRASHES
-                native.adopt_message(engine, self.name, args, kwargs, request, hopeless)
+                deaths, serializer = request.pop(_CALL)
+                native.adopt_message(engine, self.name, args, kwargs, request, serializer, deaths >= CRASHES)
         except Exception as error:
             log.warning("Message %s for %s was cut short: %r", id, self.name, error, exc_info=HEADER in request)
             if HEADER not in request:
@@ -90,7 +91,7 @@ def strategy(task: Any, app: Any, consumer: Any, **_: Any) -> Any:
         else:
             # Its countdown and the task's rate limit apply to the job, so the message waits for neither.
             request = Call.received(task, consumer, message, body, ack, reject)
-            request.request_dict[_DEATHS] = _deaths.get(request.id, 0)
+            request.request_dict[_CALL] = _deaths.get(request.id, 0), registry.type_to_name.get(message.content_type)
             request.queue_up(consumer, callbacks, None)
 
     return handle

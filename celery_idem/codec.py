@@ -10,10 +10,10 @@ from typing import Any
 
 from celery.utils.serialization import create_exception_cls
 from kombu import serialization
-from kombu.utils.encoding import safe_repr
+from kombu.exceptions import DecodeError
 from kombu.utils.json import JSONEncoder, object_hook
 
-from .errors import BadArguments, ResultUnavailable
+from .errors import BadArguments, DamagedRecord, ResultUnavailable
 from .record import Failure
 
 LARGEST = 16 * 2**20
@@ -42,13 +42,16 @@ def dumps(value: Any, serializer: str = "json", what: str = "The value") -> str:
 
 def loads(text: str, accept: Collection[str] = ()) -> Any:
     """Read stored text. A format other than JSON must be in `accept`, which is Celery's `accept_content`."""
-    if text[0] == UNAVAILABLE:
+    if text.startswith(UNAVAILABLE):
         raise ResultUnavailable(text[1:])
-    if text[0] != OTHER_FORMAT:
-        return _decode(text)
-    content_type, encoding, packed = text[1:].split(" ")
-    accepted = serialization.prepare_accept_content(accept)
-    return serialization.loads(b64decode(packed), content_type, encoding, accept=accepted)
+    try:
+        if not text.startswith(OTHER_FORMAT):
+            return _decode(text)
+        content_type, encoding, packed = text[1:].split(" ")
+        accepted = serialization.prepare_accept_content(accept)
+        return serialization.loads(b64decode(packed), content_type, encoding, accept=accepted)
+    except (ValueError, TypeError, ArithmeticError, RecursionError, DecodeError) as error:
+        raise DamagedRecord(f"A stored value cannot be read: {describe(error)}") from error
 
 
 def dump_result(value: Any, serializer: str, name: str) -> str:
@@ -56,7 +59,7 @@ def dump_result(value: Any, serializer: str, name: str) -> str:
     try:
         return dumps(value, serializer, f"The result of {name}")
     except BadArguments as error:
-        return UNAVAILABLE + str(error)
+        return UNAVAILABLE + describe(error)
 
 
 def join_results(results: Sequence[str], serializer: str, accept: Collection[str]) -> str:
@@ -71,10 +74,10 @@ def join_results(results: Sequence[str], serializer: str, accept: Collection[str
 
 
 def printable(text: str, limit: int) -> str:
-    """Text that every store takes: no lone surrogates, and its middle cut out if it is long."""
+    """Text that every store takes: no NUL or lone surrogates, and its middle cut out if it is long."""
     if len(text) > limit:
         text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
-    return text.encode(errors="backslashreplace").decode()
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
 def describe(error: BaseException) -> str:
@@ -86,15 +89,15 @@ def describe(error: BaseException) -> str:
 
 def dump_error(error: BaseException) -> Failure:
     args = trace = ""
-    with suppress(BadArguments):
+    with suppress(Exception):
         args = dumps(error.args)
     if error.__traceback__:
         try:
             trace = printable("".join(traceback.format_exception(error)), 8000)
         except Exception as second:
-            trace = f"The traceback cannot be printed: {safe_repr(second)}"
-    kind = type(error)
-    return Failure(kind.__qualname__, kind.__module__, describe(error), args if len(args) < 2000 else "", trace)
+            trace = f"The traceback cannot be printed: {describe(second)}"
+    name, module = (printable(str(text), 200) for text in (type(error).__qualname__, type(error).__module__))
+    return Failure(name, module, describe(error), args if len(args) < 2000 else "", trace)
 
 
 def load_error(failure: Failure) -> Exception:
@@ -105,7 +108,7 @@ def load_error(failure: Failure) -> Exception:
     if isinstance(kind, type) and issubclass(kind, Exception):
         with suppress(Exception):
             error = kind(*loads(failure.args))
-            if describe(error) == failure.message:
+            if printable(str(error), 2000) == failure.message:
                 return error
         with suppress(Exception):  # Its constructor takes other arguments than it keeps.
             error = kind.__new__(kind)

@@ -30,6 +30,7 @@ class Leases(Background):
 
     def reset(self) -> None:
         super().reset()
+        self._failing = False
         self._held: WeakValueDictionary[str, Lease] = WeakValueDictionary()
 
     def keep(self, token: str = "") -> Lease:
@@ -63,7 +64,10 @@ class Leases(Background):
             if tokens:
                 self._store.renew(tokens, self.until())
         except StoreUnavailable as error:
-            log.warning("Cannot renew leases: %s", error)
+            if not self._failing:
+                log.warning("Cannot renew leases, and will keep trying: %s", error)
+            self._failing = True
             self._clock.doubt()
             return RETRY
+        self._failing = False
         return self._seconds / 4

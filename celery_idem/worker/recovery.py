@@ -6,7 +6,7 @@ from celery.exceptions import TimeLimitExceeded
 
 from .. import codec
 from ..engine import Engine
-from ..machine import runs
+from ..machine import runs, upkeep
 from ..machine.txn import Txn
 from ..record import Kind, Phase, Record
 from .run import judge
@@ -40,5 +40,5 @@ def reclaim_for_caller(engine: Engine, job: Record) -> bool:
         return False
     time.sleep(LAST_CHANCE)
     if may_reclaim(engine):
-        engine.tend([job.id])
+        engine.transact(lambda tx: upkeep.tend(tx, job.id, job.due))
     return True

@@ -16,6 +16,7 @@ from ..machine import upkeep
 from ..machine.txn import Txn
 from ..record import SECOND, Kind, Phase, Record, Shelf
 from ..retry import jitter
+from .limits import tune_gates
 
 TURN = digest("turn")
 TICK = 0.5
@@ -33,31 +34,32 @@ def sweep(engine: Engine, wanted: Callable[[Phase], bool], seconds: float = TICK
     began, now, tended = monotonic(), engine.clock.now(), 0
     shelves = [(Shelf.parse(name), first) for name, first in engine.store.shelves().items()]
     lanes = [shelf.lane for shelf, _ in shelves if shelf.phase is Phase.READY]
+    # Shelves take turns, a page each: lost leases first, then whatever has waited longest, and pruning last.
+    shelves.sort(key=lambda pair: (bool(pair[0].keep), pair[0].phase is not Phase.RUNNING, pair[1]))
     due = [
-        shelf
+        (shelf, (-1, ""))
         for shelf, first in shelves
         if wanted(shelf.phase) and upkeep.due_at(shelf.phase, first, shelf.keep) <= now
     ]
-    # Shelves take turns, a page each, and pruning goes last.
-    due.sort(key=lambda shelf: bool(shelf.keep))
-    for shelf in due:
-        rows = engine.store.page(str(shelf), (-1, ""), now - shelf.keep * SECOND, PAGE)
-        tended += _tend(engine, [Record.load(row) for row in rows], shelf)
+    for shelf, start in due:
+        rows = engine.store.page(str(shelf), start, now - shelf.keep * SECOND, PAGE)
+        tended += _tend(engine, [Record.load(row) for row in rows], shelf, now)
         if monotonic() - began > seconds:
             break
         if len(rows) == PAGE:
-            due.append(shelf)
+            due.append((shelf, (rows[-1].due, rows[-1].id)))  # Past any that are locked, or cannot be tended.
     return tended, lanes
 
 
-def _tend(engine: Engine, records: list[Record], shelf: Shelf) -> int:
+def _tend(engine: Engine, records: list[Record], shelf: Shelf, now: int) -> int:
     def together(tx: Txn) -> None:
         for record in records:
-            upkeep.tend(tx, record.id)
+            upkeep.tend(tx, record.id, now)
 
     def alone(record: Record) -> None:
         # The reminders carry a long flow on between turns.
-        for id in engine.transact(partial(upkeep.tend, id=record.id), wait=False, follow=False).unfinished:
+        done = engine.transact(partial(upkeep.tend, id=record.id, lapsed=now), wait=False, follow=False)
+        for id in done.unfinished:
             engine.waker.remind(id, 0)
 
     if shelf.phase not in (Phase.PARKED, Phase.UPKEEP):
@@ -66,16 +68,29 @@ def _tend(engine: Engine, records: list[Record], shelf: Shelf) -> int:
             return len(records)
         except Exception as error:
             log.info("Tending jobs one by one after %r", error)
+    tended = 0
     for record in records:
         try:
             alone(record)
+            tended += 1
         except StoreBusy:
             continue
         except StoreUnavailable:
             raise
         except Exception:
             log.exception("Cannot tend %s", record)
-    return len(records)
+    return tended
+
+
+class Relay(Background):
+    """Has a thread to itself, because a database that hangs must not stop the sweeping of a Redis store."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self._engine = engine
+
+    def work(self) -> float | None:
+        return 0 if self._engine.transactions.relay() else None
 
 
 class Sweeper(Background):
@@ -83,8 +98,12 @@ class Sweeper(Background):
         super().__init__()
         self._engine = engine
         self._turn: list[Record] = []
-        self._outbox_at = 0.0
-        self._failing = False
+        self._relay, self._outbox_at = Relay(engine), 0.0
+        self._failing = self._tuned = False
+
+    def stop(self) -> None:
+        super().stop()
+        self._relay.stop()
 
     def work(self) -> float:
         began = monotonic()
@@ -101,17 +120,21 @@ class Sweeper(Background):
     def _take_turn(self, tx: Txn) -> tuple[Record, bool]:
         lease = round(self._engine.settings.lease * SECOND)
         turn = tx.get(TURN) or tx.system(TURN, Kind.TRASH, Phase.FLAG)
-        if turn.version and turn.due + 0.85 * TICK * SECOND > tx.now:
+        since = abs(tx.now - turn.due)  # A failover can set the store's clock back.
+        if turn.version and since < 0.85 * TICK * SECOND:
             return turn, False
-        if tx.now - turn.due > max(lease / 2, 2.5 * TICK * SECOND):
+        if since > max(lease / 2, 2.5 * TICK * SECOND) or turn.damaged:
             # Nobody has swept for so long that the store may have been away. Holders get a lease to renew in.
             turn.expires = tx.now + lease
-        turn.due = tx.now
+        turn.due, turn.damaged, turn.error = tx.now, "", None
         tx.save(turn)
         return turn, True
 
     def _sweep(self) -> None:
         engine = self._engine
+        if not self._tuned:
+            tune_gates(engine)
+            self._tuned = True
         turn, mine = engine.transact(self._take_turn, self._turn).value
         self._turn = [turn]
         if not mine:
@@ -121,5 +144,6 @@ class Sweeper(Background):
         _, lanes = sweep(engine, lambda phase: phase is not Phase.RUNNING or turn.expires <= engine.clock.now() < stale)
         for lane in lanes:
             engine.waker.poke(lane, after=0.001)
-        if monotonic() >= self._outbox_at and not engine.transactions.relay():
+        if monotonic() >= self._outbox_at:
             self._outbox_at = monotonic() + OUTBOX_EVERY
+            self._relay.nudge()

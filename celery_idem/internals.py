@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from celery import Task, _state
+from celery import Task, _state, signals
 from celery.app import trace
 from celery.app.task import Context
 from celery.exceptions import TimeLimitExceeded
+from celery.fixups.django import DjangoFixup
 from celery.worker import state, strategy
 from celery.worker.control import Panel
 from celery.worker.request import Request
@@ -33,14 +34,14 @@ def as_current(task: Any, request: Mapping[str, Any]) -> Iterator[None]:
         _state._task_stack.pop()
 
 
-def eager_tracer(task: Any) -> Tracer:
-    tracer: Tracer = trace.build_tracer(task.name, task, eager=True, app=task.app)
+def new_tracer(task: Any, eager: bool = False) -> Tracer:
+    tracer: Tracer = trace.build_tracer(task.name, task, eager=eager, app=task.app)
     return tracer
 
 
-def worker_tracer(task: Any) -> Tracer:
-    tracer: Tracer = task.__trace__
-    return tracer
+def plain_tracer(task: Any) -> Tracer:
+    """The one that a worker has made for a plain task, if this is a worker."""
+    return task.__trace__ or new_tracer(task)
 
 
 def traced(error: BaseException | None = None) -> Any:
@@ -59,6 +60,13 @@ def custom_headers(request: Mapping[str, Any]) -> dict[str, Any]:
     return {**(Context({**request, "headers": None}).headers or {}), **(request.get("headers") or {})}
 
 
+def autodiscover(app: Any) -> None:
+    """Send `import_modules` to all but the Django fixup."""
+    for receiver in signals.import_modules._live_receivers(app):
+        if not isinstance(getattr(receiver, "__self__", None), DjangoFixup):
+            receiver(signal=signals.import_modules, sender=app)
+
+
 class Traced(Task):  # type: ignore[misc]
     """Celery calls `on_message` for each message, in place of its tracer, which is kept in `celery_tracer`."""
 
@@ -69,7 +77,7 @@ class Traced(Task):  # type: ignore[misc]
         super().__init_subclass__(**kwargs)
         # Celery calls an errback in place, with objects that cannot be stored, unless its header is a partial.
         if "__header__" in vars(cls):
-            cls.__header__ = staticmethod(partial(cls.__header__))  # type: ignore[has-type]
+            cls.__header__ = staticmethod(partial(cls.__header__))
 
     @property
     def __trace__(self) -> Any:

@@ -5,9 +5,9 @@ from threading import RLock
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from celery import Celery, signals
-from celery.fixups.django import DjangoFixup
+from celery import Celery
 
+from .. import internals
 from ..engine import Engine
 from ..job import Job
 from ..orders import is_idempotent
@@ -62,9 +62,7 @@ def import_task_modules(app: Celery) -> None:
     # Celery's autodiscovery finds nothing for a second thread while the first is at it.
     with _importing:
         if app not in _imported:
-            for receiver in signals.import_modules._live_receivers(app):
-                if not isinstance(getattr(receiver, "__self__", None), DjangoFixup):
-                    receiver(signal=signals.import_modules, sender=app)
+            internals.autodiscover(app)
             for module in app.loader.default_modules:
                 app.loader.import_task_module(module)
             _imported.add(app)

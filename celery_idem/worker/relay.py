@@ -56,7 +56,7 @@ def _traced(engine: Engine, relay: Record, member: Member, request: Any) -> Outc
     headers = codec.loads(relay.headers or "{}")
     own = {"id": request.id, "headers": headers, "delivery_info": request.delivery_info, "ignore_result": True}
     own.update(argsrepr=repr((request.task, member.job)), kwargsrepr="{}", shadow=None, hostname=gethostname())
-    traced = internals.worker_tracer(engine.app.tasks[Kind.RELAY.task])(request.id, (work,), {}, {**headers, **own})
+    traced = internals.plain_tracer(engine.app.tasks[Kind.RELAY.task])(request.id, (work,), {}, {**headers, **own})
     if not outcomes:
         raise traced.info.retval
     return outcomes[0]

@@ -245,7 +245,7 @@ def add_headers(order: Order, args: Any, kwargs: Any, options: Mapping[str, Any]
     sentry: Any = sys.modules.get("sentry_sdk")
     integration = sentry and sentry.get_client().get_integration("celery")
     if integration and headers.pop("sentry-propagate-traces", integration.propagate_traces):
-        headers.update(sentry.get_isolation_scope().iter_trace_propagation_headers())
+        headers.update(sentry.get_isolation_scope().iter_trace_propagation_headers(span=sentry.get_current_span()))
     if signals.before_task_publish.receivers or signals.after_task_publish.receivers:
         task, queue, _ = Lane.parse(order.lane)
         headers.update(id=order.id, task=task)

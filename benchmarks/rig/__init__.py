@@ -4,11 +4,9 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -18,25 +16,10 @@ import redis
 from django.db.utils import ConnectionHandler
 
 from tests import servers
+from tests.chaos.services import Redis
 
 ROOT = Path(__file__).parent.parent.parent
 QUEUES = ("celery", "critical", "low")
-
-
-@contextmanager
-def own_redis():
-    """A server without persistence, which is Redis at its fastest for every system alike."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
-        try:
-            while socket.socket().connect_ex(("127.0.0.1", port)):
-                time.sleep(0.02)
-            yield f"redis://127.0.0.1:{port}"
-        finally:
-            server.kill()
 
 
 @contextmanager
@@ -81,7 +64,10 @@ class Rig(ExitStack):
         self.callback(shutil.rmtree, self.folder)
         with open(self.folder / "effects", "wb") as effects:
             effects.truncate(2**26)
-        self.setup.update(redis=self.enter_context(own_redis()), folder=str(self.folder), database=None)
+        # Without persistence, which is Redis at its fastest for every system alike.
+        self.setup.update(
+            redis=self.enter_context(Redis()).url.removesuffix("/0"), folder=str(self.folder), database=None
+        )
         self.setup["rabbitmq"] = servers.URLS["rabbitmq"]
         if self._database:
             self.setup["database"] = self.enter_context(own_database(self._database, self.folder.name))

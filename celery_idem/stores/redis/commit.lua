@@ -60,6 +60,10 @@ for _, part in ipairs(parts) do
   local old_tag = string.match(call('HGET', key, name) or '', '^[^\n]+')
   if data == '' then
     call('HDEL', key, name)
+    if call('EXISTS', key) == 0 then
+      call('DEL', key .. ':')
+      listed = {}
+    end
     tag = ''
   else
     call('HSET', key, name, tag .. '\n' .. string.format('%d', position) .. '\n' .. data)

@@ -66,7 +66,7 @@ def overview(report: Overview, problems: Sequence[str]) -> None:
     ]
     _table(("Jobs", "State", "Task", "Latest error"), causes, numbers)
     say(*(f"Paused: {task}" for task in report.paused), style="yellow")
-    say(*problems or ["Healthy."], style="red" if problems else "green")
+    say(*problems or ["No queue is stalled."], style="red" if problems else "green")
 
 
 def lines(found: Sequence[Line], note: str = "") -> None:

@@ -38,7 +38,7 @@ View = Callable[..., HttpResponse]
 
 class Filter(forms.Form):
     task = forms.CharField(required=False)
-    state = forms.ChoiceField(required=False, choices=[("", _("Any state")), *((s, s) for s in words.ORDER)])
+    state = forms.ChoiceField(required=False, choices=[("", _("Any state")), *((s, s.title()) for s in words.ORDER)])
     queue = forms.CharField(required=False)
     error = forms.CharField(required=False)
     since = forms.ChoiceField(required=False, choices=SINCE)
@@ -74,8 +74,9 @@ class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
     def get_urls(self) -> list[URLPattern]:
         # The admin's index and its log link to the names "changelist" and "change".
+        views: list[tuple[str, str, View]]
         views = [("", "changelist", self.overview), ("list/", "list", self.jobs), ("<path:id>/", "change", self.job)]
-        actions = [("act/", "act", self.act), ("pause/", "pause", self.pause)]
+        actions: list[tuple[str, str, View]] = [("act/", "act", self.act), ("pause/", "pause", self.pause)]
         return [
             path(route, self.admin_site.admin_view(method(self._guarded(view, may))), name=f"celery_idem_job_{name}")
             for routes, method, may in (

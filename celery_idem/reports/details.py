@@ -36,6 +36,7 @@ from .overview import Overview
 from .words import CAP, Count, moment, relative, span
 
 ROWS = 50
+SHORT_ID = 8
 WIDTH = 10  # Members drawn of one flow.
 NODES = 80  # Beyond this many, nested flows are drawn closed.
 DEPTH = 8
@@ -92,7 +93,14 @@ def line(engine: Engine, record: Record, shown: Shown | None = None) -> Line:
     shown, lane = shown or Shown(engine, record), Lane.parse(record.lane)
     time = None if record.phase is Phase.RUNNING else moment(record.time)
     when = relative(record.time, engine.clock.now()) if time else "running"
-    return Line(record.id, lane.task, lane.queue, record.state, time, when, shown.call, shown.error, record.attempts)
+    call = shown.call or _outline(record)
+    return Line(record.id, lane.task, lane.queue, record.state, time, when, call, shown.error, record.attempts)
+
+
+def _outline(flow: Record) -> str:
+    """What tells flows apart in a list, as they have no arguments."""
+    names = [Lane.parse(step.lane).task.removeprefix("celery_idem.") for step in flow.steps if step.lane]
+    return ", ".join(names) or words.jobs(flow.size) * bool(flow.size)
 
 
 def searched(selection: Selection, text: str) -> Selection:
@@ -101,7 +109,9 @@ def searched(selection: Selection, text: str) -> Selection:
     def shows(record: Record) -> bool:
         shown = Shown(selection.engine, record)
         error = shown.error if record.kind is Kind.TASK else ""
-        return text.lower() in f"{record.id} {record.task}({shown.call}) {error}".lower()
+        # A few digits are part of some id by chance.
+        by_id = len(text) >= SHORT_ID and record.id.startswith(text)
+        return by_id or text.lower() in f"{record.task}({shown.call}) {error}".lower()
 
     return replace(selection, where=shows) if text else selection
 

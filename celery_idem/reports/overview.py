@@ -16,6 +16,7 @@ from .words import CAP, ORDER, Count, moment, span
 BARS = 20
 WINDOWS = (3600, 600, 60)
 CAUSES = 15
+SPANS = 250  # Counted in one request, during which Redis serves nobody else.
 _OWN = {"unknown", *(kind.task for kind in Kind)}
 
 
@@ -61,9 +62,13 @@ class Overview:
         """The tasks that have jobs or are paused. Flows are not tasks."""
         return {lane_of(shelf).task for shelf in self.firsts}.union(self.paused) - _OWN
 
+    def _ask(self, spans: list[tuple[str, int, int]], cap: int | None) -> list[int]:
+        lots = (spans[first : first + SPANS] for first in range(0, len(spans), SPANS))
+        return [count for lot in lots for count in self.engine.store.count(lot, cap)]
+
     def count(self, shelves: Iterable[Shelf], since: int, cap: int | None) -> dict[Shelf, Count]:
         shelves = list(shelves)
-        counts = self.engine.store.count([(str(shelf), since, 2 * NEVER) for shelf in shelves], cap)
+        counts = self._ask([(str(shelf), since, 2 * NEVER) for shelf in shelves], cap)
         return {shelf: Count(count, count == cap) for shelf, count in zip(shelves, counts, strict=True)}
 
     @cached_property
@@ -147,7 +152,7 @@ class Overview:
             if not any(count.more for count in counts.values()):
                 break
         cells = [(shelf, start) for shelf in shelves for start in starts if start + step > self.firsts[shelf]]
-        numbers = self.engine.store.count([(str(shelf), start, start + step) for shelf, start in cells], CAP)
+        numbers = self._ask([(str(shelf), start, start + step) for shelf, start in cells], CAP)
         bars = {start: Bar(moment(start), 0, 0) for start in starts}
         for (shelf, start), number in zip(cells, numbers, strict=True):
             bars[start].failed += number * (shelf.phase is Phase.FAILED)
@@ -163,4 +168,4 @@ def grouped(shelves: Iterable[Shelf], name: Callable[[Shelf], str]) -> dict[str,
     groups = defaultdict(list)
     for shelf in shelves:
         groups[name(shelf)].append(shelf)
-    return dict(sorted(groups.items()))
+    return dict(sorted(groups.items(), key=lambda item: (item[0] in _OWN, item[0])))

@@ -193,6 +193,7 @@ class Call(Struct, omit_defaults=True):
     kind: Kind = Kind.TASK
     identity: str = ""  # Stands for `args` (in an ended record, for `result`) in keys.
     hooks: "dict[str, Order] | None" = None
+    unbound: Failure | None = None  # Why it never got its first argument. It must not run without.
 
 
 class Order(Call):

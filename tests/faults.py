@@ -79,7 +79,8 @@ def stored_values(site, store):
         return len(store._rows) + sum(map(len, store._parts.values()))
     if site.store == "redis":
         with redis.Redis.from_url(servers.URLS["redis"]) as client:
-            return sum(b"hint" not in key for key in client.scan_iter(f"*{site.name}*", 5000))
+            keys = client.scan_iter(f"{{{site.name}}}:*", 5000)
+            return sum(not key.startswith(f"{{{site.name}}}:h:".encode()) for key in keys)
     total = 0
     with connections[site.alias].cursor() as cursor:
         for table in ("job", "part", "outbox"):

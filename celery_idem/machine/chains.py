@@ -62,8 +62,7 @@ def _next_step(tx: Txn, chain: Record, previous: Member | None, was: str) -> Non
         last = previous or Member(SUCCESS, "", result=tx.value(chain, "args") or "null", identity=chain.identity)
         jobs.succeed(tx, chain, last.result, last.identity)
         return
-    if step.partial:
-        step = tx.world.bind(step, previous.result, previous.identity) if previous else members.fed(tx, chain, step)
+    step = members.bound(tx, step, previous.result, previous.identity) if previous else members.fed(tx, chain, step)
     chain.awaiting = True
     # Below `reached` the chain is going over old ground after an undo, and keeps what was not undone.
     if position < chain.reached and not was and (part := tx.part(chain, str(position))):
@@ -107,7 +106,7 @@ def _unwind(tx: Txn, chain: Record) -> None:
 def _send_undo(tx: Txn, chain: Record, position: int, step: Member, id: str = "") -> Order:
     undo = members.steps_from(tx, chain, position)[0].undo
     assert undo
-    undo = tx.world.bind(undo, step.result, step.identity) if undo.partial else undo
+    undo = members.bound(tx, undo, step.result, step.identity)
     other = tx.get(undo.id)
     if not id and other and other.cause not in ("", step.run) and other.phase is not Phase.SUCCEEDED:
         id = digest(undo.id, step.run)  # The same call is still undoing another run, and each needs its own.

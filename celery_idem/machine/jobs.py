@@ -133,8 +133,8 @@ def page_size(flow: Record) -> int:
 
 def start(tx: Txn, job: Record, order: Order) -> None:
     job.expires = _expiry(tx, order)
-    if order.error:
-        fail(tx, job, order.error)
+    if error := order.error or job.unbound:
+        fail(tx, job, error)
     else:
         schedule(tx, job, due_time(tx, order))
 
@@ -169,6 +169,7 @@ def _merge(tx: Txn, job: Record, order: Order, force: bool) -> bool:
         return True
     due = due_time(tx, order)
     if job.phase is Phase.PARKED and (job.counts.failed or job.kind is Kind.UNDO or force):
+        job.stamp = order.stamp or job.stamp
         resume(tx, job, force)
     if _needs_another_run(job, order) and order.lane:
         first = job.again
@@ -186,7 +187,7 @@ def _merge(tx: Txn, job: Record, order: Order, force: bool) -> bool:
 def revive(tx: Txn, job: Record, order: Order | None = None, force: bool = False) -> None:
     """Give a failed job fresh attempts, and the order's arguments if there is one."""
     job.stamp = (order and order.stamp) or job.stamp
-    if job.kind is not Kind.TASK:
+    if job.kind is not Kind.TASK and not job.unbound:
         resume(tx, job, force)
         return
     reset(tx, job, order)

@@ -30,9 +30,18 @@ def steps_from(tx: Txn, flow: Record, position: int) -> tuple[Order, ...]:
     return load_orders(_part(tx, flow, f"steps{position - offset}"))[offset:]
 
 
+def bound(tx: Txn, order: Order, result: str, identity: str) -> Order:
+    """An order, completed with a result if it takes one."""
+    if not order.partial:
+        return order
+    order = tx.world.bind(order, result, identity)
+    order.unbound = order.error
+    return order
+
+
 def fed(tx: Txn, flow: Record, step: Order) -> Order:
     """A first step, completed with the result that its flow was given."""
-    return tx.world.bind(step, tx.value(flow, "args"), flow.identity) if step.partial else step
+    return bound(tx, step, tx.value(flow, "args"), flow.identity) if step.partial else step
 
 
 def hurry(tx: Txn, flow: Record) -> None:
@@ -78,8 +87,7 @@ def fire(tx: Txn, flow: Record, name: str) -> None:
     if flow.hooks and name in flow.hooks and name not in flow.fired:
         flow.fired += (name,)
         tx.save(flow)
-        hook = flow.hooks[name]
-        deliver(tx, tx.world.bind(hook, encode(flow.status), digest(flow.run, name)) if hook.partial else hook)
+        deliver(tx, bound(tx, flow.hooks[name], encode(flow.status), digest(flow.run, name)))
 
 
 def deliver(tx: Txn, order: Order) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from celery.exceptions import WorkerLostError
+from celery.exceptions import SoftTimeLimitExceeded, WorkerLostError
 
 from ..errors import StoreUnavailable
 from ..record import ENDED, FOREVER, SECOND, Failure, Kind, Phase, Record
@@ -59,7 +59,7 @@ def advance_stirred(tx: Txn, stuck: dict[str, Failure | None]) -> None:
         else:
             try:
                 _ADVANCE[flow.kind](tx, flow)
-            except StoreUnavailable:
+            except (StoreUnavailable, SoftTimeLimitExceeded):
                 raise
             except Exception as error:
                 raise Stuck(flow) from error
@@ -72,10 +72,15 @@ def due_at(phase: Phase, due: int, keep: int) -> int:
     return NEVER if phase in (Phase.READY, Phase.HELD, Phase.FLAG) else due
 
 
-def tend(tx: Txn, id: str) -> None:
-    """Do what is due for a record. It decides from the record as it is, so it is safe at any time."""
+def tend(tx: Txn, id: str, lapsed: int = 0) -> None:
+    """Do what is due for a record. It decides from the record as it is, so it is safe at any time.
+
+    A lease is taken back only if it ended by the time `lapsed`: the caller knows whether the store was away.
+    """
     record = tx.get(id)
-    if not record or due_at(record.phase, record.due, record.keep) > tx.now:
+    if not record:
+        return
+    if due_at(record.phase, record.due, record.keep) > (lapsed if record.phase is Phase.RUNNING else tx.now):
         return
     tx.if_unrenewed.add(id)
     if record.phase in ENDED:

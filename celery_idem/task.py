@@ -212,7 +212,7 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
         Engine.of(self.app).transact(lambda tx: actions.set_paused(tx, self.name, False))
 
 
-def _combined(base: type, attributes: dict[str, Any]) -> type:
+def _combined(base: type, attributes: dict[Any, Any]) -> type:
     """A project's base class comes first, so that what it overrides still applies."""
     if issubclass(base, IdempotentTask):
         return type(base.__name__, (base,), attributes)

@@ -143,8 +143,8 @@ def adopt_message(
     args: Any,
     kwargs: Any,
     request: Mapping[str, Any],
-    serializer: str | None,
-    hopeless: bool,
+    serializer: str | None = None,
+    hopeless: bool = False,
 ) -> None:
     """Store a delivered message: as a failed job, if it is `hopeless` or makes no sense."""
     try:
@@ -194,7 +194,7 @@ def replace(engine: Engine, sig: Any) -> NoReturn:
     try:
         replaced.order = Compiler(engine, run.calls).order(sig)
     except NotIdempotent:
-        if not isinstance(sig, dict):
+        if not isinstance(sig, canvas.Signature):
             raise
         job = run.job
         lane = Lane.parse(job.lane)

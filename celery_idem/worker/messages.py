@@ -85,14 +85,18 @@ def strategy(task: Any, app: Any, consumer: Any, **_: Any) -> Any:
     task.acks_late = False
 
     def handle(message: Any, body: Any, ack: Any, reject: Any, callbacks: Any) -> None:
-        if HEADER in (message.headers or ()):
-            request = Wake.received(task, consumer, message, body, ack, reject)
-            request.queue_up(consumer, callbacks, request.prepare(consumer))
-        else:
-            # Its countdown and the task's rate limit apply to the job, so the message waits for neither.
-            request = Call.received(task, consumer, message, body, ack, reject)
-            request.request_dict[_CALL] = _deaths.get(request.id, 0), registry.type_to_name.get(message.content_type)
-            request.queue_up(consumer, callbacks, None)
+        try:
+            if HEADER in (message.headers or ()):
+                request = Wake.received(task, consumer, message, body, ack, reject)
+                bucket = request.prepare(consumer)
+            else:
+                # Its countdown and the task's rate limit apply to the job, so the message waits for neither.
+                request, bucket = Call.received(task, consumer, message, body, ack, reject), None
+                serializer = registry.type_to_name.get(message.content_type)
+                request.request_dict[_CALL] = _deaths.get(request.id, 0), serializer
+        except Exception as error:  # Any other error would stop this worker, and then the next.
+            raise InvalidTaskError(f"A message for {task.name} is malformed: {error!r}") from None
+        request.queue_up(consumer, callbacks, bucket)
 
     return handle
 
@@ -122,13 +126,12 @@ class Wake(internals.Message):
     def prepare(self, consumer: Any) -> Any:
         """Check the header, and add what the slice needs to know of this worker. Returns a rate limit, if any."""
         sent, worker = self.request_dict[HEADER], consumer.controller
-        try:
-            lane = Lane.parse(sent["lane"])
-            if lane.options.get("via", lane.task) != self.task.name:
-                raise ValueError("it names another task")
-            self.wake = {"lane": sent["lane"], "number": int(sent["number"]), "pace": int(sent["pace"])}
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise InvalidTaskError(f"A wake-up for {self.task.name} is malformed: {error!r}") from None
+        lane = Lane.parse(sent["lane"])
+        if lane.options.get("via", lane.task) != self.task.name:
+            raise ValueError("it wakes another task")
+        if not all(type(number) is int and 0 <= number < 2**48 for number in (sent["number"], sent["pace"])):
+            raise ValueError("its numbers are out of range")
+        self.wake = {key: sent[key] for key in ("lane", "number", "pace")}
         bucket = None if consumer.disable_rate_limits else consumer.task_buckets[lane.task]
         limits = (worker.time_limit, worker.soft_time_limit)
         self.wake.update(

@@ -81,11 +81,9 @@ def _tell_celery(engine: Engine, relay: Record, member: Member, request: Any) ->
         if keep:
             task.backend.store_result(request.id, value, SUCCESS, request=request)
         lineage = {"parent_id": request.id, "root_id": request.root_id or request.id}
-        if request.is_eager:
-            _apply_here(engine, request, value, lineage)
-        else:
-            for sig, options in followers:
-                signature(sig, app=engine.app).apply_async((value,), **lineage, **options)
+        for sig, options in followers:
+            follower = signature(sig, app=engine.app)
+            (follower.apply if request.is_eager else follower.apply_async)((value,), **lineage, **options)
         task.backend.mark_as_done(request.id, value, request, store_result=False)
         return Outcome(Phase.SUCCEEDED, member.result)
     keep = keep or task.store_errors_even_if_ignored
@@ -95,14 +93,3 @@ def _tell_celery(engine: Engine, relay: Record, member: Member, request: Any) ->
     if not failure.is_a(Ignore):
         task.backend.mark_as_revoked(request.id, failure.message, request, keep)
     return Outcome(Phase.CANCELLED, error=failure)
-
-
-def _apply_here(engine: Engine, request: Any, value: Any, lineage: dict[str, Any]) -> None:
-    """A plain task that is applied does not send the rest of a chain on, so this walks it."""
-    for sig in request.callbacks or ():
-        signature(sig, app=engine.app).apply((value,), **lineage)
-    for sig in reversed(request.chain or ()):
-        result = signature(sig, app=engine.app).apply((value,), **lineage)
-        if not result.successful():
-            return
-        value = result.get(disable_sync_subtasks=False)

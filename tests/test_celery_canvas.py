@@ -135,7 +135,7 @@ def test_canvases_mix_idempotent_and_plain_tasks(site):
     assert (named.id, named.get(30), get_job("order-1").name) == ("order-1", 2, add.name)
     assert site.app.AsyncResult("order-1").get(30) == 2
     assert add.apply_async((70, 1), task_id="order-1").get(30) == 71
-    assert site.app.AsyncResult("order-1").get(30) == 71
+    assert site.app.backend.get_task_meta("order-1", cache=False)["result"] == 71
     assert site.app.send_task(add.name, kwargs={"x": 1, "y": 1}).get(30) == 2
 
     assert chain(plain_replaced.si("swapped"), plain.s()).delay().get(30) == "swapped"

@@ -173,8 +173,19 @@ def test_max_tasks_per_child_counts_jobs(site):
     assert len({entry.pid for entry in ledger.read("echo")}) == 2
 
 
-@pytest.mark.parametrize("pool", ["threads", "gevent", "solo"])
-def test_each_pool_runs_jobs_and_renews_their_leases(site, pool):
+@pytest.mark.stores("redis")
+@pytest.mark.parametrize("pool", ["gevent", "solo"])
+def test_a_pool_runs_jobs_and_renews_their_leases_in_redis(site, pool):
+    try_pool(site, pool)
+
+
+@pytest.mark.stores("postgres")
+@pytest.mark.parametrize("pool", ["gevent", "threads"])
+def test_a_pool_runs_jobs_and_renews_their_leases_in_a_database(site, pool):
+    try_pool(site, pool)
+
+
+def try_pool(site, pool):
     site.configure({"lease": 3}, imports=[__name__])
     site.worker(pool=pool, concurrency=4)
     long = nap.delay("long", 7)

@@ -142,3 +142,44 @@ def test_flower_shows_each_job_and_no_wake_up(site):
     assert (tasks[retried.id]["retries"], tasks[failed.id]["exception"]) == (2, "ValueError: f")
     assert (tasks[added.id]["name"], tasks[message.id]["name"]) == (add.name, "celery_idem.relay")
     assert {f"--hostname={task['worker']}" for task in tasks.values()} <= set(worker.args)
+
+
+def test_a_result_backend_that_is_down_costs_no_attempt(site, tmp_path):
+    options = {"retry_policy": {"max_retries": 0}}
+    site.configure({"lease": 20}, result_backend=f"redis+socket://{tmp_path}/absent.sock")
+    site.configure(result_backend_transport_options=options)
+    jobs = [echo.delay(n) for n in range(20)]
+    worker = site.worker()
+    assert [job.get(60) for job in jobs] == list(range(20))
+    assert [entry.attempt for entry in ledger.read("echo")] == [1] * 20
+    until(lambda: "Celery could not report" in worker.output())
+
+
+WITH_RESULTS = """
+import os, pickle, celery, django
+from django.conf import settings
+database = {"ENGINE": "django.db.backends.sqlite3", "NAME": os.environ["IDEM_TEST_FOLDER"] + "/results.sqlite3"}
+database["OPTIONS"] = {"transaction_mode": "IMMEDIATE", "timeout": 30}
+settings.configure(INSTALLED_APPS=["django_celery_results", "celery_idem.django"], DATABASES={"default": database})
+app = celery.Celery()
+app.conf.update(pickle.load(open(os.environ["IDEM_TEST_CONF"], "rb")))
+django.setup()
+"""
+SEND_CHORD = """
+from django.core.management import call_command
+from tests.tasks import add, callback
+from tests.test_celery_canvas import plain
+call_command("migrate", verbosity=0, skip_checks=True)
+result = celery.chord([add.s(1, 1), plain.s(3), add.s(1, 1)], callback.s()).delay()
+open(os.environ["IDEM_TEST_FOLDER"] + "/flag-migrated", "w").close()
+print(result.get(90), app.AsyncResult(add.delay(1, 1).id).get(30))
+"""
+
+
+def test_django_celery_results_counts_a_chord_whose_members_share_a_job(site):
+    site.configure({"lease": 20, "database": "default"}, result_backend="django-db", imports=[__name__])
+    sender = site.start("-c", WITH_RESULTS + SEND_CHORD)
+    until(lambda: ledger.flag("migrated") or sender.poll(), 60)
+    site.start("-c", WITH_RESULTS + "app.worker_main(['worker', '-c2', '--without-mingle', '--without-gossip'])")
+    assert (sender.wait(120), sender.output()) == (0, "[2, 3, 2] 2\n")
+    assert (ledger.values("add"), ledger.values("callback")) == ([[1, 1]], [[2, 3, 2]])

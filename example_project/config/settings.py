@@ -25,12 +25,10 @@ if REDIS:
     CELERY_BROKER_URL = REDIS
     CELERY_BROKER_TRANSPORT_OPTIONS = {"global_keyprefix": f"{PREFIX}:"}
 else:
-    from kombu.transport.sqlalchemy import Transport
+    from . import sqlite_broker  # noqa: F401
 
-    # SQLite is a broker for trying things out. These two lines keep it from pausing for seconds between messages.
-    Transport.polling_interval = 0.05
-    CELERY_WORKER_PREFETCH_MULTIPLIER = 0
     CELERY_BROKER_URL = f"sqla+sqlite:///{DATA / 'broker.sqlite3'}"
+    CELERY_WORKER_PREFETCH_MULTIPLIER = 0  # With a limit, a worker on this broker pauses for seconds.
 
 INSTALLED_APPS = [
     "django.contrib.admin",

@@ -6,8 +6,7 @@ from contextlib import closing
 from django.conf import settings
 
 TABLES = """
-    PRAGMA journal_mode=WAL;
-    PRAGMA synchronous=NORMAL;
+    PRAGMA synchronous=OFF;
     CREATE TABLE IF NOT EXISTS ledger (id INTEGER PRIMARY KEY, kind, order_id, cents, key UNIQUE, requests DEFAULT 1);
     CREATE TABLE IF NOT EXISTS events (name, order_id, key UNIQUE);
     CREATE TABLE IF NOT EXISTS faults (service, fault);

@@ -37,7 +37,7 @@ class Job(models.Model):
     data = DataField()
 
     class Meta:
-        indexes = [models.Index(fields=["shelf", "due"], name="celery_idem_job_shelf")]
+        indexes = [models.Index(fields=["shelf", "due", "id"], name="celery_idem_job_shelf")]
         default_permissions = ("view",)
         permissions = [("act_on_job", _("Can retry, revoke, resolve, forget and pause jobs"))]
         verbose_name = _("job")

@@ -99,7 +99,12 @@ class SqlStore(Store):
     def _conflicts(self, change: Change, session: Session, before: Sequence[Statement]) -> Reply:
         expected = {write.id: (write.version, write.was_due) for write in change.writes}
         expected.update({id: (version, 0) for id, version in change.checks})
-        rows = {row[0]: _row(row) for row in session.run([*before, _read(list(expected))])[-1].rows}
+        sql, ids = _read(list(expected))
+        if self._mysql and not session.brief:
+            sql += (
+                " LOCK IN SHARE MODE"  # In a caller's REPEATABLE READ, a plain read would show the old rows for ever.
+            )
+        rows = {row[0]: _row(row) for row in session.run([*before, (sql, ids)])[-1].rows}
         found = {id: (row.version, expected[id][1] and row.due) for id, row in rows.items()}
         return Reply(conflicts={id: rows.get(id) for id in expected if found.get(id, ("", 0)) != expected[id]})
 
@@ -196,12 +201,13 @@ class SqlStore(Store):
         }
 
     def page(self, shelf: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
-        beyond, order = ("<", " DESC") if end < start[0] else (">", "")
-        sql = f"SELECT {ROW} FROM {JOB} WHERE shelf=%s AND due BETWEEN %s AND %s AND (due<>%s OR id{beyond}%s)"
-        span = sorted((start[0], end))
-        return list(
-            map(_row, self._query(f"{sql} ORDER BY due{order},id{order} LIMIT %s", shelf, *span, *start, limit))
-        )
+        beyond, within, order = ("<", ">=", " DESC") if end < start[0] else (">", "<=", "")
+        # Each is the spelling that its database turns into one range of the index.
+        after, values = f"(due,id){beyond}(%s,%s)", [*start]
+        if self._mysql:
+            after, values = f"(due{beyond}%s OR due=%s AND id{beyond}%s)", [start[0], *start]
+        sql = f"SELECT {ROW} FROM {JOB} WHERE shelf=%s AND {after} AND due{within}%s ORDER BY due{order},id{order}"
+        return list(map(_row, self._query(f"{sql} LIMIT %s", shelf, *values, end, limit)))
 
     def count(self, spans: Sequence[tuple[str, int, int]], cap: int | None = None) -> list[int]:
         sql = f"SELECT due FROM {JOB} WHERE shelf=%s AND due>=%s AND due<%s"

@@ -40,7 +40,7 @@ class Migration(migrations.Migration):
                 "verbose_name_plural": "jobs",
                 "permissions": [("act_on_job", "Can retry, revoke, resolve, forget and pause jobs")],
                 "default_permissions": ("view",),
-                "indexes": [models.Index(fields=["shelf", "due"], name="celery_idem_job_shelf")],
+                "indexes": [models.Index(fields=["shelf", "due", "id"], name="celery_idem_job_shelf")],
             },
         ),
         migrations.CreateModel(

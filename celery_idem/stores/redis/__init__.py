@@ -27,7 +27,9 @@ _COMMIT, _RENEW, _HINTS, _QUERIES = map(_script, ("commit", "renew", "hints", "q
 class RedisStore(Store):
     def __init__(self, url: str, prefix: str) -> None:
         self._url = url
-        self._prefix = f"{{{prefix}}}:".encode()
+        # Neither key exists. Naming two makes a Cluster refuse while the slot is split between nodes, instead of
+        # running the script on half of it.
+        self._keys = (f"{{{prefix}}}:".encode(), f"{{{prefix}}}:-".encode())
         self._pid = 0
         self._idle: list[Any] = []
 
@@ -73,9 +75,9 @@ class RedisStore(Store):
 
     def _evaluate(self, script: tuple[str, str], packed: bytes) -> Any:
         try:
-            return self._execute("EVALSHA", script[1], b"1", self._prefix, packed)
+            return self._execute("EVALSHA", script[1], b"2", *self._keys, packed)
         except NoScriptError:
-            return self._execute("EVAL", script[0], b"1", self._prefix, packed)
+            return self._execute("EVAL", script[0], b"2", *self._keys, packed)
 
     def _run(self, script: tuple[str, str], *args: Any) -> Any:
         return self._ask(self._evaluate, script, encode(args))

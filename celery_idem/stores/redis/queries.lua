@@ -30,13 +30,19 @@ end
 function queries.page(name, start, stop, limit)
   local shelf = short(name)
   local key, due, backwards = P .. 's:' .. shelf, start[1], stop < start[1]
-  local command = backwards and 'ZREVRANGEBYSCORE' or 'ZRANGEBYSCORE'
-  local found = call(command, key, due, stop, 'WITHSCORES', 'LIMIT', 0, limit + call('ZCOUNT', key, due, due))
+  -- Bisect the rows that share the start's time: an `eta` can give it to any number of them.
+  local low, high = call('ZCOUNT', key, '-inf', due - 1), call('ZCOUNT', key, '-inf', due)
+  while low < high do
+    local middle = math.floor((low + high) / 2)
+    local id = call('ZRANGE', key, middle, middle)[1]
+    if id < start[2] or (id == start[2] and not backwards) then low = middle + 1 else high = middle end
+  end
+  local first = backwards and call('ZCARD', key) - low or low
+  local found = call(backwards and 'ZREVRANGE' or 'ZRANGE', key, first, first + limit - 1, 'WITHSCORES')
   local reply = {}
   for i = 1, #found, 2 do
-    local id = found[i]
-    local beyond = tonumber(found[i + 1]) ~= due or (id ~= start[2] and (id < start[2]) == backwards)
-    if beyond and #reply < limit then reply_row(reply, id, shelf) end
+    local time = tonumber(found[i + 1])
+    if time == stop or (time > stop) == backwards then reply_row(reply, found[i], shelf) end
   end
   return reply
 end

@@ -1,7 +1,7 @@
 """What an operator can do, with the same checks and words in the dashboard and on the command line."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 
@@ -13,7 +13,7 @@ from .machine import actions
 from .machine.txn import Txn
 from .orders import is_idempotent
 from .queries import ACTIONS, Cursor, Selection
-from .record import Record
+from .record import Kind, Record
 from .reports.overview import Overview
 
 DONE = {"retry": "Retried", "revoke": "Revoked", "forget": "Forgot", "resolve": "Resolved"}
@@ -21,7 +21,7 @@ WARNINGS = {
     "retry": "Failed and revoked jobs run again, and those that wait for a time run now.",
     "revoke": "They will not run, even if they are sent again. A body that has begun runs to its end.",
     "forget": "Their records are deleted for good. If one is sent again it runs again, even if it had succeeded.",
-    "resolve": "They count as succeeded without running, and flows that wait for them go on.",
+    "resolve": "They count as succeeded, and flows that wait for them go on. A resolved flow skips its other steps.",
 }
 
 
@@ -46,7 +46,11 @@ def by_ids(engine: Engine, action: str, ids: Sequence[str], result: object = Non
 def by_filter(selection: Selection, action: str, result: object = None) -> Iterator[tuple[int, Cursor | None]]:
     """As `Selection.steps`."""
     text = codec.dumps(result, selection.engine.app.conf.result_serializer, "The result")
-    resolve: Callable[[Txn, Record], bool] = partial(actions.resolve, result=text)
+
+    def resolve(tx: Txn, job: Record) -> bool:
+        # A flow has its failed step's error, and resolving it too would skip the steps after that one.
+        return (job.kind is Kind.TASK or job.task == selection.task) and actions.resolve(tx, job, text)
+
     return selection.steps(resolve if action == "resolve" else ACTIONS[action])
 
 

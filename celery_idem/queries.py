@@ -109,9 +109,9 @@ class Selection:
         """Act on a page at a time. Yields how many jobs changed and, if it can be left here, where to go on."""
         for page in self._pages():
             yield self._apply(action, page), cursor(page[-1])
-        # A waiting job may have slipped past by moving to another shelf. A retry would only chase its own work.
+        # A waiting job may have slipped past by moving to another shelf, which matters if it was to be stopped.
         stragglers = replace(self, before=TOP, phases=self.phases - ENDED)
-        for _ in range(0 if action is ACTIONS["retry"] else PASSES):
+        for _ in range(PASSES if action in (actions.revoke, actions.forget) else 0):
             if not (changed := sum(stragglers._apply(action, page) for page in stragglers._pages())):
                 return
             yield changed, None

@@ -54,10 +54,8 @@ def test_it_works_where_django_is_not_installed(local, site, tmp_path):
     job = broken.delay("a")
     local.drain()
     (tmp_path / "django.py").write_text("raise ImportError('Django is not installed')")
-    (tmp_path / "proj.py").write_text(
-        "from celery import Celery\n"
-        f"app = Celery(broker='memory://')\napp.conf.idem = {dict(store=servers.URLS['redis'], prefix=site.name)!r}"
-    )
+    conf = {"store": servers.URLS["redis"], "prefix": site.name}
+    (tmp_path / "proj.py").write_text(f"import celery\napp = celery.Celery(broker='memory://')\napp.conf.idem = {conf}")
     outputs = [
         subprocess.check_output([sys.executable, "-m", "celery", "-A", "proj", "idem", *args], cwd=tmp_path, env={})
         for args in (["status", "--json"], ["retry", job.id])
@@ -121,6 +119,20 @@ def test_actions_take_ids_or_a_filter_and_ask_first(local, cli):
     assert "nothing to retry" in cli("retry", jobs[2].id, status=1)
     cli("retry", unknown.id)
     assert unknown.state == "PENDING"
+
+
+@in_memory
+def test_resolving_by_error_lets_each_flow_go_on_from_its_step(local, cli):
+    flows = [chain(group(broken.si(n)), echo.si(n)).delay() for n in range(70)]
+    local.drain()
+    assert cli("resolve", "--error=ValueError", "-y", "--json")["changed"] == 70
+    local.drain()
+    assert [flow.get() for flow in flows] == list(range(70))
+
+    skipped = chain(broken.si("a"), echo.si("skipped")).delay()
+    local.drain()
+    cli("resolve", "--task=celery_idem.chain", "--state=FAILURE", "-y")
+    assert (skipped.get(), local.drain()) == (None, 0)
 
 
 @in_memory

@@ -86,7 +86,6 @@ def test_the_person_on_call_finds_the_cause_pauses_and_retries_4000_jobs(site, b
     ledger.set_flag("renewed")
     page.goto("./")
     page.locator(".notice", has_text="pay.charge is paused").get_by_role("button", name="Resume").click()
-    page.mouse.move(0, 0)
     incident.assert_mended()
     expect(page.locator(".tile.SUCCESS b")).to_have_text("4,000")  # Nobody has reloaded the page.
     log = admin.log()
@@ -127,6 +126,14 @@ def test_it_is_closed_by_default_and_acts_only_on_a_post_by_someone_who_may(loca
 
     assert post(page, "act/", **retry, next="//elsewhere.invalid/").headers["location"] == "/admin/celery_idem/job/"
     assert (job.state, admin.log()) == ("PENDING", [f"Retried job {job.id}"])
+
+
+@pytest.mark.stores("redis")
+def test_it_says_so_when_the_store_is_away(site, browser, tmp_path):
+    site.configure({"store": f"unix://{tmp_path}/nobody.sock"})
+    page = Admin(site, browser).log_in("operator")
+    assert page.goto("./").status == 503
+    expect(page.get_by_role("alert")).to_contain_text("The Redis store is not available")
 
 
 @pytest.mark.stores("postgres")

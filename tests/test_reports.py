@@ -9,7 +9,7 @@ import pytest
 from celery import Celery
 from prometheus_client import CollectorRegistry, generate_latest
 
-from celery_idem import Batch, chain, current_job, find_jobs, group, idempotent_task, signals
+from celery_idem import Batch, chain, current_job, find_jobs, group, idempotent_task, signals, step
 from celery_idem.engine import Engine
 from celery_idem.prometheus import JobCollector
 from celery_idem.reports import details, overview
@@ -28,6 +28,17 @@ in_memory = pytest.mark.stores("memory")
 def look_around():
     engine = Engine.of()
     return [Overview(engine).stalled, report(current_job()).job.when]
+
+
+@idempotent_task(bind=True)
+def replaced(self, name):
+    return self.replace(broken.si(name))
+
+
+@idempotent_task
+def opener(name):
+    with Batch() as batch:
+        batch.add(hopeless.si(name))
 
 
 def report(job):
@@ -145,6 +156,21 @@ def test_a_flow_of_any_size_is_drawn_round_its_failure(local):
     assert (failed.members[-1].task, failed.members[-1].state, failed.later) == (broken.name, "FAILURE", 291)
     assert [node.task for node in unsent.members] == [echo.name] * 2
     assert [above.id for above in report(failed.members[-1]).flows] == [failed.id]
+
+
+@in_memory
+def test_undone_replaced_and_batch_opening_steps_are_explained(local):
+    undoing = chain(step(add.si(1, 1), undo=hopeless.si("undo")), broken.si("a")).delay()
+    replacing, opening = replaced.delay("b"), chain(opener.si("c"), echo.si("after")).delay()
+    local.drain()
+    assert all(report(job).job.id == job.id for job in find_jobs())
+    assert report(undoing).why == "It waits for a step to be undone."
+    assert [node.state for node in report(undoing).tree.members] == ["REVOKED", "FAILURE"]
+    assert (report(replacing).job.arguments, report(replacing).tree.members[0].task) == ("name='b'", broken.name)
+    first = report(opening).tree.members[0]
+    assert (first.task, first.state) == (opener.name, "SUCCESS")
+    assert report(opening).why == "It waits for the batches that step 1 of 2 opened."
+    assert [batch.state for batch in report(first).batches] == ["STARTED"]
 
 
 @in_memory

@@ -214,7 +214,8 @@ class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             done = f"{mend.DONE[action]} {words.jobs(changed)}."
             return ask(before=_spelled(more), done=done, changed=changed) if more else self._back(request, done)
         changed = 0
-        for id, refusal in mend.by_ids(engine, action, ids, result):
+        # Lists show the latest first. This way round a step is mended before its flow, which then goes on.
+        for id, refusal in mend.by_ids(engine, action, ids[::-1], result):
             if refusal:
                 messages.warning(request, refusal)
             else:

@@ -196,7 +196,7 @@ def why(engine: Engine, job: Record) -> str:
     if job.revoked:
         return "It was revoked, and ends once what has begun has finished."
     if job.phase is Phase.PARKED or job.kind is Kind.BATCH:
-        return _why_parked(job)
+        return _why_parked(engine, job)
     overview, queue = Overview(engine), Lane.parse(job.lane).queue
     due = relative(job.due, overview.now)
     if job.phase is Phase.RUNNING:
@@ -217,7 +217,7 @@ def why(engine: Engine, job: Record) -> str:
     return f"It is next for a free worker that listens on the queue {queue} and knows its task."
 
 
-def _why_parked(flow: Record) -> str:
+def _why_parked(engine: Engine, flow: Record) -> str:
     if flow.kind is Kind.BATCH and not flow.closed:
         return "Its producer has not closed it yet."
     if flow.kind is Kind.AWAY:
@@ -227,7 +227,9 @@ def _why_parked(flow: Record) -> str:
     if not flow.counts.open:
         return "It waits for a worker that knows its next task."
     if flow.kind is Kind.CHAIN:
-        return f"It waits for step {flow.cursor + 1:,} of {flow.size:,}."
+        step = f"step {flow.cursor + 1:,} of {flow.size:,}"
+        tails = [load_member(part.data).tail for part in engine.store.tagged(flow.run, PENDING, -1, 1)]
+        return f"It waits for the batches that {step} opened." if any(tails) else f"It waits for {step}."
     return f"It waits for {flow.counts.open:,} of its {flow.size:,} members."
 
 

@@ -1,11 +1,14 @@
 // Keeps #live fresh, and saves some clicks. Every page works without it.
 "use strict";
 
+let moved = 0;
+document.addEventListener("pointermove", () => (moved = Date.now()));
+
 async function refresh() {
   const live = document.getElementById("live");
   if (!live || "ended" in live.dataset) return;
   // Rows must not move under someone who is about to click or is reading a selection.
-  const busy = () => live.querySelector("button:hover, :focus-visible") || !getSelection().isCollapsed;
+  const busy = () => Date.now() - moved < 1500 || live.querySelector(":focus-visible") || !getSelection().isCollapsed;
   if (!document.hidden && !busy()) {
     let fresh = null;
     try {

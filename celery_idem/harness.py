@@ -1,8 +1,8 @@
 """Plays worker, sweeper and clock inside a test. The fixture `idem` is one of these."""
 
 from collections import Counter
+from contextlib import ExitStack
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 from celery import Celery, current_app
@@ -11,15 +11,18 @@ from celery.exceptions import WorkerLostError
 from .conf import Settings
 from .engine import Engine
 from .errors import to_seconds
+from .internals import offline, patched
 from .machine.txn import Txn
+from .offline import Offline
 from .record import SECOND, Phase, Shelf
 from .stores import Claim, Store
 from .stores.memory import MemoryStore
 from .waker import place
-from .worker.eager import eager_tracer
 from .worker.recovery import recover
 from .worker.slices import run_claimed
 from .worker.sweeper import sweep
+
+ENDLESS = 100_000  # Runs in one `drain()`.
 
 
 class Crash(BaseException):
@@ -27,37 +30,53 @@ class Crash(BaseException):
 
 
 class Harness:
-    """Use it in a `with` block. Without a store, it makes an empty one in memory."""
+    """Use it in a `with` block. Its store is empty and in memory, unless one is given.
 
-    def __init__(self, app: Celery | None = None, store: Store | None = None) -> None:
+    With the store "django" it is in the test database instead, if the test runs in a transaction there or says that
+    it `commits` to one. Then `atomic` tasks roll back with their records.
+    """
+
+    def __init__(self, app: Celery | None = None, store: Store | None = None, *, commits: bool = False) -> None:
         self._app = app or current_app._get_current_object()
-        self._store = store or MemoryStore()
+        self._store, self._commits = store, commits
         self._crashes: Counter[str] = Counter()
 
     def __enter__(self) -> "Harness":
-        engine = self.engine = Engine(self._app, Settings.parse(self._app.conf.get("idem")), self._store)
-        engine.waker.stop()
-        engine.leases.stop()
-        engine.sleep, engine.before_record = self._instead_of_waiting, self._maybe_crash
-        self._outer = vars(self._app).pop("idem_engine", None)
-        self._app.idem_engine = engine
+        app, settings = self._app, Settings.parse(self._app.conf.get("idem"))
+        with ExitStack() as stack:
+            if not self._store:
+                self._store = MemoryStore()
+                if settings.store == "django":
+                    in_database = Engine(app, settings, self._store).transactions.open_test_store(self._commits)
+                    self._store = in_database or self._store
+                stack.callback(self._store.close)
+            engine = self.engine = Engine(app, settings, self._store)
+            engine.waker.stop()
+            engine.leases.stop()
+            engine.sleep, engine.before_record = self._instead_of_waiting, self._maybe_crash
+            stack.callback(engine.transactions.close)
+            stack.enter_context(patched(app, idem_engine=engine))
+            self._offline = Offline(engine)
+            stack.enter_context(offline(app, self._offline.keep))
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:
-        del self._app.idem_engine
-        if self._outer:
-            self._app.idem_engine = self._outer
+        self._stack.close()
 
     def drain(self) -> int:
-        """Run all that is due, and all that becomes due by that. Returns the number of runs."""
+        """Run all that is due, and all that becomes due by that, plain tasks too. Returns the number of runs."""
+        if self.engine.transactions.is_open():
+            raise RuntimeError("drain() was called inside a transaction, which no worker would be in. End it first.")
         runs = 0
-        while True:
-            self.engine.transactions.flush()
+        while runs < ENDLESS:
+            plain = self._offline.run_next()
             tended, lanes = sweep(self.engine, lambda phase: True)
             ran = sum(self._run_next(lane) for lane in sorted(lanes))
-            runs += ran
-            if not ran and not tended:
+            runs += ran + bool(plain)
+            if not ran and not tended and plain is None:
                 return runs
+        raise RuntimeError(f"drain() has made {ENDLESS:,} runs. Does a task send itself without a countdown?")
 
     def advance(self, seconds: float | timedelta) -> None:
         """Move the store's clock on. Nothing runs until the next `drain()`."""
@@ -85,7 +104,7 @@ class Harness:
             job = engine.transact(claim).claimed
             try:
                 if job:
-                    run_claimed(engine, job, partial(eager_tracer, engine), is_eager=True)
+                    run_claimed(engine, job, self._offline.tracer)
             except Crash as crash:
                 recover(engine, token, WorkerLostError(f"It was killed by {crash}."))
         return job is not None

@@ -8,11 +8,14 @@ from typing import Any
 from celery import Task, _state, signals
 from celery.app import trace
 from celery.app.task import Context
+from celery.backends.cache import CacheBackend
 from celery.exceptions import TimeLimitExceeded
 from celery.fixups.django import DjangoFixup
 from celery.worker import state, strategy
 from celery.worker.control import Panel
 from celery.worker.request import Request
+from kombu import Connection
+from kombu.utils.functional import LRUCache
 
 Tracer = Callable[[str, Any, Any, dict[str, Any]], Any]
 
@@ -177,3 +180,30 @@ def wrap_database_closing(app: Any, wrapper: Callable[..., None]) -> None:
     for fixup in app._fixups:
         if django := getattr(fixup, "worker_fixup", None):
             django.close_database = partial(wrapper, django.close_database)
+
+
+@contextmanager
+def patched(target: Any, **values: Any) -> Iterator[None]:
+    state = vars(target)
+    before = {name: state[name] for name in values if name in state}
+    state.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            state.pop(name, None)
+        state.update(before)
+
+
+@contextmanager
+def offline(app: Any, send: Callable[..., None]) -> Iterator[None]:
+    """Hand task messages to `send`, and keep results in memory. Settings would lose to the environment."""
+    results = {}
+    if app.conf.result_backend and not str(app.conf.result_backend).startswith("django-db"):
+        backend = results["_backend_cache"] = CacheBackend(app, backend="memory")
+        backend.client.cache = LRUCache()  # Celery's is shared by the whole process.
+    with (
+        patched(app, _connection=lambda *args, **kwargs: Connection("memory://"), _pool=None, **results),
+        patched(app.amqp, send_task_message=send, _producer_pool=None),
+    ):
+        yield

@@ -11,6 +11,10 @@ class Transactions:
     def open_store(self) -> Store:
         raise ConfigError('The store "django" needs Django')
 
+    def open_test_store(self, commits: bool) -> Store | None:
+        """A store in the running test's database: if the test is in a transaction there, or `commits` to it."""
+        return None
+
     def is_open(self) -> bool:
         """Whether the caller is inside a transaction that may yet roll back."""
         return False
@@ -19,19 +23,19 @@ class Transactions:
         """Whether the caller is inside a transaction on the store's own database."""
         return False
 
-    def defer(self, entry: str) -> Callable[[], bool]:
+    def defer(self, entry: str, awaited: bool) -> Callable[[], bool]:
         """Put an entry into the outbox. Returns a function that tells whether it is still there."""
         raise ConfigError("There is no outbox without Django")
 
     def flush(self) -> None:
-        """Deliver the entries that this thread has left in the outbox."""
+        """Deliver the `awaited` entries that this thread has left in the outbox, or raise."""
 
     def relay(self) -> bool:
         """Deliver some of anyone's entries. Returns whether more are waiting."""
         return False
 
-    def atomic(self) -> AbstractContextManager[Store]:
-        """Open a transaction, and give the store as seen from inside it."""
+    def atomic(self, nested: bool = False) -> AbstractContextManager[Store]:
+        """Open a transaction, or one `nested` in the caller's, and give the store as seen from inside it."""
         raise ConfigError('atomic=True needs the store "django"')
 
     def after_commit(self, action: Callable[[], None]) -> None:
@@ -39,3 +43,6 @@ class Transactions:
 
     def tidy(self) -> None:
         """Close this thread's connections that are broken or past their age."""
+
+    def close(self) -> None:
+        """Drop the idle connections to the outboxes."""

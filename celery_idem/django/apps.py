@@ -2,6 +2,8 @@
 
 from django.apps import AppConfig
 
+from . import checks  # noqa: F401
+
 
 class IdemConfig(AppConfig):
     name = "celery_idem.django"

@@ -2,89 +2,94 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from time import monotonic
 from typing import Any
 
 from django.apps import apps
-from django.db import DatabaseError, Error, close_old_connections, connections, router, transaction
+from django.db import connections, router, transaction
 
 from ..background import log
-from ..engine import Engine
+from ..engine import Engine, joined
 from ..errors import ConfigError, StoreBusy, StoreUnavailable
 from ..keys import nonce
-from ..send import deliver
+from ..send import Delivery
 from ..stores import Store
 from ..transactions import Transactions
-from .connections import outside_event_loop
+from ..worker.current import running
+from ..worker.eager import eagerly, propagate
+from .joined import CallersStore, StoreInTest
+from .outbox import PAGE, Outbox, Page
 from .store import SqlStore
+from .testcase import in_test, in_transaction, on_commit
 
 APP = "celery_idem.django"
-PAGE = 20
-RECHECK = 60  # Seconds until a database without a usable outbox is looked at again.
+NO_APP = f"Add {APP!r} to INSTALLED_APPS and migrate: sends in transactions need its outbox, with either store"
+VENDORS = ("postgresql", "mysql", "sqlite")
+RELAY_FOR = 0.25
+RECHECK = 30  # Seconds until another database, whose outbox could not be used, is looked at again.
 
 
-def _in_test(connection: Any) -> bool:
-    return connection.in_atomic_block and any(block._from_testcase for block in connection.atomic_blocks[:1])
-
-
-def _in_transaction(connection: Any) -> bool:
-    if connection.in_atomic_block:
-        return not all(block._from_testcase for block in connection.atomic_blocks)
-    return connection.connection is not None and not connection.autocommit
-
-
-class _Sender(threading.local):
-    """A thread's entries are delivered in order, so its name is on them."""
+class _Sent(threading.local):
+    """The names of the entries that a thread has written, by database."""
 
     def __init__(self) -> None:
-        self.name, self.pid = nonce(), os.getpid()
-        self.aliases: set[str] = set()
-        self.flushing = False
+        self.pid = os.getpid()
+        self.fresh: dict[str, list[str]] = defaultdict(list)  # Since its last commit.
+        self.awaited: dict[str, list[str]] = defaultdict(list)  # Those that `flush` has to see delivered.
 
 
 class DjangoTransactions(Transactions):
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._alias = engine, engine.settings.database
+        self._engine, self._alias, self._lease = engine, engine.settings.database, engine.settings.lease
         if apps.apps_ready and not apps.is_installed(APP):
-            raise ConfigError(f"Add {APP!r} to INSTALLED_APPS and migrate: sends in transactions need its outbox")
+            raise ConfigError(NO_APP)
         if self._alias not in connections:
             raise ConfigError(f"CELERY_IDEM['database'] is {self._alias!r}, which is not in DATABASES")
-        self._senders = _Sender()
+        self._threads = _Sent()
+        self._outboxes: dict[str, Outbox] = {}
+        self._relaying: dict[str, Delivery] = {}
         self._look_again: dict[str, float] = {}
 
     @property
-    def _sender(self) -> _Sender:
-        if self._senders.pid != os.getpid():
-            self._senders = _Sender()
-        return self._senders
+    def _sent(self) -> _Sent:
+        if self._threads.pid != os.getpid():
+            self._threads = _Sent()
+        return self._threads
 
     def open_store(self) -> Store:
         # A test's transaction is never committed, so only its own connection sees what it holds.
-        return SqlStore(self._alias, self._engine.settings.lease, lambda: _in_test(connections[self._alias]))
+        return SqlStore(self._alias, self._lease, lambda: in_test(connections[self._alias]))
+
+    def open_test_store(self, commits: bool) -> Store | None:
+        if in_test(connections[self._alias]):
+            return StoreInTest(self._alias, self._lease)
+        return self.open_store() if commits else None
 
     @cached_property
-    def _joined_store(self) -> Store:
-        return SqlStore(self._alias, self._engine.settings.lease, lambda: True)
+    def _callers_store(self) -> Store:
+        return CallersStore(self._alias, self._lease)
 
     def _open_aliases(self) -> list[str]:
-        return [each.alias for each in connections.all(initialized_only=True) if _in_transaction(each)]
+        return [each.alias for each in connections.all(initialized_only=True) if in_transaction(each)]
 
     def is_open(self) -> bool:
         return bool(self._open_aliases())
 
     def can_join(self) -> bool:
-        return self._open_aliases() == [self._alias]
+        return self._alias in self._open_aliases()
 
-    def _outbox(self, alias: str) -> Any:
-        return apps.get_model("celery_idem", "Outbox").objects.using(alias)
+    def _outbox(self, alias: str) -> Outbox:
+        return self._outboxes.get(alias) or self._outboxes.setdefault(alias, Outbox(alias, self._lease))
 
     def _has_outbox(self, alias: str) -> bool:
-        return alias == self._alias or router.allow_migrate(alias, "celery_idem", model_name="outbox")
+        allowed = alias == self._alias or router.allow_migrate(alias, "celery_idem", model_name="outbox")
+        return allowed and connections[alias].vendor in VENDORS
 
-    def defer(self, entry: str) -> Callable[[], bool]:
+    def defer(self, entry: str, awaited: bool) -> Callable[[], bool]:
         opened = self._open_aliases() or [self._alias]
         usable = [alias for alias in opened if self._has_outbox(alias)]
         if not usable:
@@ -92,95 +97,115 @@ class DjangoTransactions(Transactions):
                 f"A job was sent inside a transaction on {opened[0]!r}, which has no outbox. "
                 "Let your router's allow_migrate accept celery_idem.Outbox there, and migrate."
             )
-        alias, sender = self._alias if self._alias in usable else usable[0], self._sender
-        id = outside_event_loop(partial(self._outbox(alias).create, sender=sender.name, entry=entry)).pk
-        sender.aliases.add(alias)
-        name = sender.name
-        if connections[alias].in_atomic_block:
-            transaction.on_commit(self._after_commit, alias)
-        return lambda: bool(outside_event_loop(self._outbox(alias).filter(pk=id, sender=name).exists))
+        alias, name = self._alias if self._alias in usable else usable[0], nonce()
+        connection, outbox = connections[alias], self._outbox(alias)
+        with transaction.mark_for_rollback_on_error(alias):
+            outbox.put(name, entry)
+        if connection.in_atomic_block and in_transaction(connection):  # Any other entry is left to the relay.
+            self._sent.fresh[alias].append(name)
+            if awaited:
+                self._sent.awaited[alias].append(name)
+            on_commit(connection, partial(self._committed, alias))
+        return partial(outbox.has, name)
 
-    def _after_commit(self) -> None:
-        try:
-            self.flush()
-        except StoreUnavailable as error:
-            log.warning("The jobs of this transaction stay in the outbox until a worker relays them: %s", error)
+    def _committed(self, alias: str) -> None:
+        if not (names := self._sent.fresh.pop(alias, None)):
+            return
+        delivery = Delivery(self._engine)
+        with eagerly(self._engine):
+            try:
+                self._deliver_named(alias, names, delivery)
+            except StoreUnavailable as error:
+                log.warning("The jobs of this transaction stay in the outbox until a worker relays them: %s", error)
+                return
+            if not delivery.left and (awaited := self._sent.awaited.get(alias)):
+                delivered = set(names)
+                awaited[:] = [name for name in awaited if name not in delivered]
+        propagate(self._engine, delivery.sent)
 
     def flush(self) -> None:
-        sender = self._sender
-        if sender.flushing:  # In eager mode a job that is being delivered can send more, which the loop finds.
-            return
-        sender.flushing = True
-        try:
-            for alias in list(sender.aliases):
-                while self._deliver(alias, sender=sender.name) or alias in sender.aliases:
-                    sender.aliases.discard(alias)
-        finally:
-            sender.flushing = False
+        for alias, names in list(self._sent.awaited.items()):
+            # An entry and its job must commit together, or the entry first.
+            if alias == self._alias if joined.get() else not in_transaction(connections[alias]):
+                delivery = Delivery(self._engine)
+                self._deliver_named(alias, names, delivery)
+                if delivery.left:
+                    raise StoreBusy("A batch is in use elsewhere, so what was added to it is still in the outbox")
+                names.clear()
 
-    def _deliver(self, alias: str, **which: str) -> bool:
-        """Deliver the oldest entries, then delete them. Returns whether there may be more."""
+    def _deliver_named(self, alias: str, names: Sequence[str], delivery: Delivery) -> None:
+        for first in range(0, len(names), PAGE):
+            self._deliver(alias, self._outbox(alias).named(names[first : first + PAGE]), delivery, apart=False)
+
+    def _deliver(self, alias: str, page: Page, delivery: Delivery, apart: bool) -> None:
+        done = []
         try:
-            entries = list(
-                self._outbox(alias).filter(**which).order_by("pk").values_list("pk", "sender", "entry")[:PAGE]
-            )
-            done: list[int] = []
-            held_up: set[str] = set()
-            try:
-                for id, sender, entry in entries:
-                    try:
-                        if sender not in held_up:
-                            deliver(self._engine, entry)
-                            done.append(id)
-                    except StoreBusy:
-                        if which:
-                            raise
-                        held_up.add(sender)
-            finally:
-                if done:
-                    self._outbox(alias).filter(pk__in=done)._raw_delete(alias)
-        except Error as error:
-            raise StoreUnavailable(f"The outbox on {alias!r}: {error}") from error
-        return len(entries) == PAGE and bool(done)
+            for id, entry in page:
+                if delivery.deliver(id, entry):
+                    done.append(id)
+                if monotonic() > delivery.deadline:
+                    break
+        finally:
+            if done:
+                self._outbox(alias).delete(done, apart)
 
     def relay(self) -> bool:
-        more, deadline = False, monotonic() + 0.25
-        for alias in filter(self._is_worth_reading, connections):
+        for alias in filter(self._has_outbox, connections):
+            if monotonic() < self._look_again.get(alias, 0):
+                continue
             try:
-                while (left := self._deliver(alias)) and monotonic() < deadline:
-                    pass
-                more = more or left
+                self._relay(alias)
             except StoreUnavailable as error:
-                log.warning("Cannot relay: %s", error)
-                connections[alias].close()
-            if connections[alias].vendor == "sqlite" and not connections[alias].in_atomic_block:
-                connections[alias].close()  # A worker's children must not inherit it.
-        return more
+                self._relaying.pop(alias, None)
+                log.warning("Cannot relay the outbox on %r: %s", alias, error)
+        return bool(self._relaying)
 
-    def _is_worth_reading(self, alias: str) -> bool:
-        """Leaves out replicas, where an entry lingers after it is deleted, and databases without the table."""
-        if connections[alias].settings_dict["ENGINE"].endswith("dummy") or not self._has_outbox(alias):
-            return False
-        if alias == self._alias or self._look_again.get(alias) == 0:
-            return True
-        if monotonic() >= self._look_again.get(alias, 0):
+    def _relay(self, alias: str) -> None:
+        outbox = self._outbox(alias)
+        if alias != self._alias:
             try:
-                self._outbox(alias).filter(pk=0)._raw_delete(alias)
-                self._look_again[alias] = 0
-                return True
-            except DatabaseError:
+                # Leaves out a database without the table, and a replica, where an entry lingers after its delivery.
+                outbox.delete([0], apart=True)
+            except StoreUnavailable as error:
+                log.debug("Not relaying from %r: %s", alias, error)
                 self._look_again[alias] = monotonic() + RECHECK
-                connections[alias].close()
-        return False
+                self._relaying.pop(alias, None)
+                return
+        # One pass may take many turns, and goes on behind the entries that it had to leave.
+        delivery = self._relaying.setdefault(alias, Delivery(self._engine))
+        delivery.deadline = monotonic() + RELAY_FOR
+        while page := outbox.oldest(but=delivery.left):
+            self._deliver(alias, page, delivery, apart=True)
+            delivery.sent.clear()
+            if monotonic() > delivery.deadline:
+                return
+        del self._relaying[alias]
 
     @contextmanager
-    def atomic(self) -> Iterator[Store]:
-        with transaction.atomic(self._alias):
-            yield self._joined_store if isinstance(self._engine.store, SqlStore) else self._engine.store
+    def atomic(self, nested: bool = False) -> Iterator[Store]:
+        connection: Any = connections[self._alias]
+        # Without autocommit, Django's block would be a savepoint in a transaction that nobody commits.
+        manual = not (nested or joined.get() or connection.in_atomic_block or connection.get_autocommit())
+        if manual:
+            connection.rollback()
+            connection.set_autocommit(True)
+        try:
+            with transaction.atomic(self._alias):
+                yield self._callers_store if isinstance(self._engine.store, SqlStore) else self._engine.store
+        finally:
+            if manual:
+                connection.set_autocommit(False)
 
     def after_commit(self, action: Callable[[], None]) -> None:
-        transaction.on_commit(action, self._alias, robust=True)
+        on_commit(connections[self._alias], action)
 
     def tidy(self) -> None:
-        if not any(each.in_atomic_block for each in connections.all(initialized_only=True)):
-            close_old_connections()
+        # A job may be running in a direct call, whose caller has cursors, locks or settings on its connections.
+        for each in connections.all(initialized_only=True):
+            spoilt = each.errors_occurred and not in_transaction(each)
+            if not each.in_atomic_block and (not running.get() or (spoilt and not each.is_usable())):
+                each.close_if_unusable_or_obsolete()
+
+    def close(self) -> None:
+        for outbox in self._outboxes.values():
+            outbox.close()

@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from celery._state import _task_stack
-
+from .. import internals
 from ..engine import Engine, joined
 from ..errors import InProgress
 from ..keys import nonce
@@ -26,19 +25,26 @@ def call(engine: Engine, name: str, args: Sequence[Any], kwargs: Mapping[str, An
     order.stamp = nonce()
     if not engine.transactions.is_open():
         if plan.is_async and asyncio._get_running_loop():
-            return asyncio.to_thread(_guarded, engine, order)
+            return asyncio.to_thread(_in_thread, engine, order)
         return _guarded(engine, order)
     if not (plan.task.atomic and engine.transactions.can_join()):
         raise RuntimeError(
             f"{name} was called inside a transaction, whose rollback would not undo it. "
             "Call it outside, send it with .delay(), or give it atomic=True."
         )
-    with engine.transactions.atomic() as store:
+    with engine.transactions.atomic(nested=True) as store:
         outside = joined.set(store)
         try:
             return _guarded(engine, order)
         finally:
             joined.reset(outside)
+
+
+def _in_thread(engine: Engine, order: Order) -> Any:
+    try:
+        return _guarded(engine, order)
+    finally:
+        engine.transactions.tidy()  # The end of a request does not reach this thread's connections.
 
 
 @contextmanager
@@ -73,12 +79,11 @@ def _guarded(engine: Engine, order: Order) -> Any:
 def _run(run: Run) -> Any:
     task, engine = run.plan.task, run.engine
     reset = running.set(run)
-    _task_stack.push(task)
-    task.push_request(**run.request(called_directly=True))
     try:
-        args, kwargs = engine.patiently(run.arguments)
-        task.request.update(args=args, kwargs=kwargs)
-        return run.execute(args, kwargs)
+        with internals.as_current(task, run.request(called_directly=True)):
+            args, kwargs = engine.patiently(run.arguments)
+            task.request.update(args=args, kwargs=kwargs)
+            return run.execute(args, kwargs)
     except LeaseLost as error:
         raise InProgress(str(error)) from None
     except BaseException as error:
@@ -86,6 +91,4 @@ def _run(run: Run) -> Any:
             engine.patiently(partial(recover, engine, run.job.token, error, run.job.id))
         raise
     finally:
-        task.pop_request()
-        _task_stack.pop()
         running.reset(reset)

@@ -1,0 +1,79 @@
+"""System checks. They are registered without the app being installed, so that they can say when it is not."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings
+from django.core.checks import CheckMessage, Error, Warning, register
+from django.db import connections, router
+
+APP = "celery_idem.django"
+
+
+@register("celery_idem")
+def check_settings(**_: Any) -> list[CheckMessage]:
+    return list(_problems())
+
+
+def _problems() -> Iterator[CheckMessage]:
+    # This module is imported while settings.py still is.
+    from celery import current_app
+
+    from ..conf import Settings
+    from ..errors import ConfigError
+
+    given, installed = current_app.conf.get("idem"), apps.is_installed(APP)
+    if given is None and hasattr(settings, "CELERY_IDEM"):
+        hint = 'Call app.config_from_object("django.conf:settings", namespace="CELERY"), and import the app at start.'
+        yield Error("The Celery app does not read CELERY_IDEM.", hint, id="celery_idem.E003")
+        return
+    if given is None and not installed:
+        return
+    if not installed:
+        hint = "Add it and migrate. Sends in transactions need its outbox, with either store."
+        yield Error(f"{APP!r} is not in INSTALLED_APPS.", hint, id="celery_idem.E001")
+    try:
+        parsed = Settings.parse(given)
+    except ConfigError as error:
+        yield Error(str(error), id="celery_idem.E002")
+        return
+    yield from _database(parsed.database)
+    yield from _tasks(current_app, parsed)
+
+
+def _database(alias: str) -> Iterator[CheckMessage]:
+    named = f"CELERY_IDEM['database'] is {alias!r}"
+    if alias not in connections:
+        yield Error(f"{named}, which is not in DATABASES.", id="celery_idem.E004")
+    elif connections[alias].vendor not in ("postgresql", "mysql", "sqlite"):
+        yield Error(f"{named}, which is not PostgreSQL, MariaDB, MySQL or SQLite.", id="celery_idem.E004")
+    elif apps.is_installed(APP):
+        models = apps.get_app_config("celery_idem").get_models()
+        if not all(router.allow_migrate_model(alias, model) for model in models if model._meta.managed):
+            hint = 'Let allow_migrate accept the app label "celery_idem" there.'
+            yield Error(f"{named}, where a router forbids its tables.", hint, id="celery_idem.E005")
+
+
+def _tasks(app: Any, parsed: Any) -> Iterator[CheckMessage]:
+    from ..errors import ConfigError
+    from ..internals import autodiscover
+    from ..orders import Plan, is_idempotent
+
+    autodiscover(app)  # Celery's own way would run all the checks again.
+    for module in app.loader.default_modules:
+        app.loader.import_task_module(module)
+    tasks = {name: task for name, task in app.tasks.items() if is_idempotent(task)}
+    for pattern in parsed.tasks:
+        if not any(name == pattern or fnmatchcase(name, pattern) for name in tasks):
+            hint = "Use the task's full name. Plain Celery tasks are routed by task_routes."
+            yield Warning(f"CELERY_IDEM['tasks'][{pattern!r}] matches no idempotent task.", hint, id="celery_idem.W001")
+    for name, task in tasks.items():
+        if task.atomic and parsed.store != "django":
+            yield Error("atomic=True needs CELERY_IDEM['store'] = \"django\".", obj=name, id="celery_idem.E006")
+            continue
+        try:
+            Plan(task, parsed)
+        except ConfigError as error:
+            yield Error(str(error), id="celery_idem.E007")

@@ -1,0 +1,61 @@
+"""The outbox table of one database. Its SQL is written out, as the ORM would triple the cost of a send."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from django.db import Error, connections
+
+from ..errors import StoreUnavailable
+from .connections import Pool
+
+TABLE = "celery_idem_outbox"
+PAGE = 50
+Page = Sequence[tuple[int, str]]
+
+
+class Outbox:
+    """Each entry has a random name, which its sender knows it by: SQLite gives a rolled-back id out again."""
+
+    def __init__(self, alias: str, lease: float) -> None:
+        self._alias = alias
+        self._pool = Pool(alias, lease, lambda: None)
+        # MariaDB likes to scan a small table, and would then wait for every entry that is not yet committed.
+        mysql = connections[alias].vendor == "mysql"
+        self._delete = f"DELETE o FROM {TABLE} o FORCE INDEX (PRIMARY)" if mysql else f"DELETE FROM {TABLE}"
+
+    def put(self, name: str, entry: str) -> None:
+        self._run(f"INSERT INTO {TABLE} (sender,entry) VALUES (%s,%s)", (name, entry))
+
+    def has(self, name: str) -> bool:
+        return bool(self._run(f"SELECT id FROM {TABLE} WHERE sender=%s", (name,)))
+
+    def named(self, names: Sequence[str]) -> Page:
+        return self._run(f"SELECT id,entry FROM {TABLE} WHERE sender IN ({_marks(names)}) ORDER BY id", names)
+
+    def oldest(self, but: Sequence[int]) -> Page:
+        # Always from the start: a transaction that commits late has entries on both sides of any cursor.
+        ids = (0, *but)
+        sql = f"SELECT id,entry FROM {TABLE} WHERE id NOT IN ({_marks(ids)}) ORDER BY id LIMIT {PAGE}"
+        return self._run(sql, ids, apart=True)
+
+    def delete(self, ids: Sequence[int], apart: bool) -> None:
+        self._run(f"{self._delete} WHERE id IN ({_marks(ids)})", ids, apart)
+
+    def _run(self, sql: str, params: Sequence[Any], apart: bool = False) -> Sequence[Any]:
+        """On the caller's connection if it has one. None is opened for it, as nobody would close that."""
+        connection = connections[self._alias]
+        if apart or not (connection.connection or connection.in_atomic_block):
+            return self._pool.use(lambda session: session.run([(sql, params)])[0].rows)
+        try:
+            with connection.cursor() as cursor:
+                cursor.execute(sql, params)
+                return cursor.fetchall() if cursor.description else ()
+        except Error as error:
+            raise StoreUnavailable(f"The outbox on {self._alias!r}: {error}") from error
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+def _marks(values: Sequence[Any]) -> str:
+    return ",".join(["%s"] * len(values))

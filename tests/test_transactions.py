@@ -1,0 +1,290 @@
+"""Sends, direct calls and `atomic` tasks inside Django's transactions."""
+
+import asyncio
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from threading import Barrier
+
+import pytest
+from django.db import connections, transaction
+from django.test import override_settings
+
+from celery_idem import Batch, ConfigError, JobNotFound, chain, current_job, find_jobs, group, idempotent_task
+from celery_idem.engine import Engine
+
+from . import ledger, servers
+from .conftest import SQL, migrate
+from .tasks import add, broken, callback, echo
+
+ATOMIC = """
+from django.db import connection
+from celery_idem import idempotent_task
+
+@idempotent_task(atomic=True, name="insert")
+def insert(number):
+    connection.cursor().execute("INSERT INTO effects VALUES (%s)", [number])
+"""
+
+
+def sql(text, *params, alias=None):
+    with connections[alias or Engine.of().settings.database].cursor() as cursor:
+        cursor.execute(text, params)
+        return [row[0] for row in cursor.fetchall()] if cursor.description else None
+
+
+def effects():
+    return sql("SELECT n FROM effects ORDER BY n")
+
+
+def outbox():
+    return sql("SELECT entry FROM celery_idem_outbox ORDER BY id")
+
+
+@pytest.fixture
+def table(site):
+    sql("DROP TABLE IF EXISTS effects", alias=site.alias)
+    sql("CREATE TABLE effects (n integer)", alias=site.alias)
+
+
+@pytest.fixture
+def insert(local, site, table):
+    @idempotent_task(atomic=True, shared=False, name=f"insert-{site.name}")
+    def insert(number, fails=False):
+        sql("INSERT INTO effects VALUES (%s)", number)
+        echo.delay(number)
+        if fails:
+            raise ValueError(number)
+        return number
+
+    return site.app.tasks[insert.name]
+
+
+def in_threads(count, work):
+    def closing(number):
+        try:
+            return work(number)
+        finally:
+            connections.close_all()
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(closing, range(count)))
+
+
+@idempotent_task
+def look():
+    ledger.note("look", effects())
+
+
+@idempotent_task
+async def double(number):
+    await asyncio.sleep(0)
+    return ledger.note("double", number) and 2 * number
+
+
+def send_everything():
+    with Batch("upload", on_success=callback.s()) as batch:
+        batch.add(echo.s(n) for n in (1, 2))
+    echo.delay_many([(3,), (4,)])
+    return echo.delay(5), chain(group(echo.si(6)), echo.si(7)).delay(), batch.job
+
+
+def test_every_kind_of_send_waits_for_the_commit_and_a_rollback_leaves_no_key(local, site):
+    with suppress(KeyError), transaction.atomic(site.alias):
+        gone = send_everything()
+        raise KeyError
+    with transaction.atomic(site.alias):
+        for job in gone:
+            pytest.raises(JobNotFound, job.ready)
+        jobs = send_everything()
+        with suppress(KeyError), transaction.atomic(site.alias):
+            echo.delay(99)
+            raise KeyError
+        assert [job.state for job in jobs] == ["PENDING"] * 3
+        assert find_jobs().count() == 0
+        pytest.raises(RuntimeError, jobs[0].get).match("after this transaction commits")
+        pytest.raises(RuntimeError, echo, 8).match("inside a transaction")
+        pytest.raises(RuntimeError, echo.apply, [8]).match("inside a transaction")
+    local.drain()
+    assert sorted(ledger.values("echo")) == [1, 2, 3, 4, 5, 6, 7]
+    assert [job.state for job in jobs] == ["SUCCESS"] * 3
+    assert len(ledger.read("callback")) == 1
+    assert not outbox()
+
+
+def test_entries_that_are_relayed_twice_or_cannot_be_read_repeat_and_hold_up_nothing(local, site):
+    with transaction.atomic(site.alias):
+        send_everything()
+        add.apply_async((1, 1), idempotency_key="k")
+        add.apply_async((2, 2), idempotency_key="k")
+        entries = outbox()
+    for _ in range(2):
+        for entry in ["1{torn", *entries]:
+            sql("INSERT INTO celery_idem_outbox (sender,entry) VALUES ('x',%s)", entry)
+        while outbox():
+            local.engine.transactions.relay()
+        local.drain()
+    assert sorted(ledger.values("echo")) == [1, 2, 3, 4, 5, 6, 7]
+    assert (len(ledger.read("callback")), ledger.values("add")) == (1, [[1, 1]])
+    assert sorted(type(job.result).__name__ for job in find_jobs(state="FAILURE")) == ["DamagedRecord", "KeyConflict"]
+
+
+@pytest.mark.stores("redis", "mariadb")
+def test_a_connection_without_autocommit_is_a_transaction(local, site):
+    transaction.set_autocommit(False, site.alias)
+    for number, end in enumerate([transaction.rollback, transaction.commit]):
+        echo.delay(number)
+        end(site.alias)
+    transaction.set_autocommit(True, site.alias)
+    local.engine.transactions.relay()
+    local.drain()
+    assert ledger.values("echo") == [1]
+
+
+class Router:
+    """Reads go to a database that has none of the rows, like a replica that lags."""
+
+    def db_for_read(self, model, **hints):
+        return "default"
+
+    def allow_migrate(self, db, app_label, **hints):
+        return db != "default"
+
+
+@pytest.mark.stores("redis", "postgres")
+def test_a_send_follows_the_database_that_has_the_transaction_whatever_the_router_reads_from(local, site):
+    servers.need("postgres")
+    migrate("sqlite")
+    with override_settings(DATABASE_ROUTERS=[Router()]):
+        for number in (0, 1):
+            with transaction.atomic("sqlite"):
+                assert echo.delay(number).state == "PENDING"
+                transaction.set_rollback(not number, "sqlite")
+        with transaction.atomic("default"):
+            pytest.raises(ConfigError, echo.delay, 2).match("no outbox")
+            with transaction.atomic(site.alias):
+                echo.delay(3)
+        local.drain()
+    assert ledger.values("echo") == [1, 3]
+
+
+def test_async_code_sends_and_awaits_a_direct_call(local):
+    async def view():
+        return echo.delay(1).state, await double(2), await double(2)
+
+    assert asyncio.run(view()) == ("PENDING", 4, 4)
+    assert (local.drain(), ledger.values("double")) == (1, [2])
+
+
+@pytest.mark.stores("postgres")
+def test_a_direct_call_that_fails_leaves_its_caller_connected(local):
+    before = sql("SELECT pg_backend_pid()")
+    pytest.raises(ValueError, broken, "x")
+    assert sql("SELECT pg_backend_pid()") == before
+
+
+@pytest.mark.stores(*SQL)
+def test_an_atomic_task_commits_and_rolls_back_with_its_record_and_its_caller(local, site, insert):
+    with transaction.atomic(site.alias):
+        assert insert(1) == 1
+        transaction.set_rollback(True, site.alias)
+    assert (effects(), find_jobs().count()) == ([], 0)
+    with transaction.atomic(site.alias):
+        assert insert(1) == insert(1) == 1
+        pytest.raises(ValueError, insert, 2, fails=True)
+    local.crash(insert)
+    job = insert.delay(3)
+    local.drain()
+    assert (job.get(), effects(), sorted(ledger.values("echo"))) == (3, [1, 3], [1, 3])
+
+
+@pytest.mark.stores(*SQL)
+def test_a_flow_awaits_the_batch_that_an_atomic_step_and_its_atomic_members_fill(local, site):
+    @idempotent_task(atomic=True, shared=False, name=f"member-{site.name}")
+    def member(number):
+        current_job().batch.add(echo.s(number))
+
+    @idempotent_task(atomic=True, shared=False, name=f"opener-{site.name}")
+    def opener():
+        with Batch() as batch:
+            batch.add(member.s(n) for n in (1, 2))
+
+    local.crash(opener)
+    chain(opener.si(), echo.si("last")).delay()
+    local.drain()
+    assert ledger.values("echo") == [1, 2, "last"]
+
+
+@pytest.mark.stores("postgres", "mariadb")
+def test_eight_transactions_that_send_and_claim_one_key_make_one_run_and_none_breaks(local, site, insert):
+    together = Barrier(8)
+
+    def request(number):
+        for key in range(5):
+            together.wait(60)
+            with transaction.atomic(site.alias):
+                insert.delay(key)
+                assert insert(key) == key
+                transaction.set_rollback(number > 1, site.alias)
+
+    in_threads(8, request)
+    while outbox():
+        local.engine.transactions.relay()
+    local.drain()
+    assert effects() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.stores("postgres", "mariadb")
+def test_a_send_does_not_wait_for_the_transaction_that_has_its_key(local, site, insert):
+    with transaction.atomic(site.alias):
+        insert(1)
+        [job] = in_threads(1, lambda _: insert.delay(1))
+        transaction.set_rollback(True, site.alias)
+    local.engine.transactions.relay()
+    local.drain()
+    assert (job.get(), effects()) == (1, [1])
+
+
+def test_a_job_sees_its_senders_rows_and_runs_although_the_sender_dies_at_its_commit(site, table):
+    site.configure({"lease": 30}, imports=[__name__])
+    site.worker(pool="solo")
+    with transaction.atomic(site.alias):
+        sql("INSERT INTO effects VALUES (1)")
+        job = look.delay()
+        assert in_threads(1, lambda _: echo.delay(1).get(30)) == [1]
+    job.get(30)
+    assert ledger.values("look") == [[1]]
+    sender = site.python(f"""
+import os
+from django.db import transaction
+from tests import ledger, tasks
+with transaction.atomic({site.alias!r}):
+    transaction.on_commit(lambda: ledger.write("died") or os.kill(os.getpid(), 9), {site.alias!r})
+    tasks.add.delay(1, 2)
+""")
+    assert sender.wait(60) == -signal.SIGKILL, sender.output()
+    [ran] = ledger.until(lambda: ledger.read("add"))
+    assert ran.time - ledger.read("died")[0].time < 10
+
+
+@pytest.mark.stores("postgres", "mariadb")
+def test_a_thousand_atomic_jobs_under_repeated_kills_leave_a_thousand_rows(site, table, tmp_path):
+    # Five jobs kill their process after their insert, and the test kills whole workers at any point.
+    (tmp_path / "atomic_tasks.py").write_text(
+        ATOMIC.replace("connection\n", "connections\nfrom tests import ledger\nimport os\n").replace(
+            "connection.", f"connections[{site.alias!r}]."
+        )
+        + "    if number % 200 == 50 and not ledger.flag(number):\n"
+        + "        ledger.set_flag(number)\n        os.kill(os.getpid(), 9)\n"
+    )
+    site.configure({"lease": 4}, imports=["atomic_tasks"])
+    env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))}
+    sender = site.python("from atomic_tasks import insert\ninsert.delay_many((n,) for n in range(1000))", env=env)
+    for rows in (100, 400):
+        worker = site.worker(env=env)
+        ledger.until(lambda rows=rows: len(effects()) >= rows, 60, sender.output())
+        worker.kill()
+    site.worker(env=env)
+    ledger.until(lambda: find_jobs(task="insert", state="SUCCESS").count() == 1000, 90)
+    assert effects() == list(range(1000))

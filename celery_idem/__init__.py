@@ -1,5 +1,6 @@
 """The public names. Each is imported on first use, so that settings.py can import this package."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -58,3 +59,8 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         globals()[name] = value = getattr(import_module(f".{_HOMES[name]}", __name__), name)
         return value
+
+
+# Under manage.py. The check for a missing app cannot be registered by that app.
+if "django.core.checks" in sys.modules:
+    import_module(".django.checks", __name__)

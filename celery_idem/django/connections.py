@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakSet
 
-from django.db import connections
+from django.db import Error, connections
 
 from ..errors import StoreBusy, StoreUnavailable
 
@@ -87,7 +87,7 @@ class Pool:
     def __init__(self, alias: str, lease: float, resent: Callable[[], None]) -> None:
         self._alias, self._lease, self._resent = alias, lease, resent
         self._sqlite = connections[alias].vendor == "sqlite"
-        self._errors = (cast(Any, connections[alias]).Database.Error, OSError)
+        self._errors = (cast(Any, connections[alias]).Database.Error, Error, OSError)
         self._idle: list[Session] = []
         self._slots = threading.Semaphore(1 if self._sqlite else POOL)
         _POOLS.add(self)
@@ -132,7 +132,7 @@ class Pool:
         elif wrapper.vendor == "mysql":
             options = {"connect_timeout": 3, "read_timeout": 30, **options, "isolation_level": "read committed"}
         wrapper.settings_dict = {**wrapper.settings_dict, "OPTIONS": options, "AUTOCOMMIT": True}
-        wrapper.connect()
+        wrapper.ensure_connection()  # Test runners block this one, for tests that may not use the database.
         cursor = wrapper.create_cursor()
         if wrapper.vendor == "mysql":
             cursor.execute("SET SESSION innodb_lock_wait_timeout=1")

@@ -283,8 +283,8 @@ class Record(Data):
         except (msgspec.DecodeError, RecursionError) as error:
             data = Data(error=Failure.of(DamagedRecord, f"Job {row.id} cannot be read: {error}"))
             damaged = row.data or " "
-        place = (row.id, shelf.lane, shelf.phase, row.due, shelf.keep, row.token, row.version, row.counts)
-        return cls(*astuple(data), *place, damaged)
+        place: tuple[Any, ...] = (row.id, shelf.lane, shelf.phase, row.due, shelf.keep, row.token, row.version)
+        return cls(*astuple(data) + place + (row.counts, damaged))
 
     def dump(self) -> str:
         return self.damaged or FORMAT + encode(Data(*astuple(self)[:_DATA_FIELDS]))

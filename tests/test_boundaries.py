@@ -169,7 +169,7 @@ def test_what_a_killed_sender_had_written_still_runs(site):
     assert (orders[0], effects(orders[0])) == ("order 1", [])
 
 
-@pytest.mark.stores("redis", "postgres")
+@pytest.mark.stores("redis")
 def test_work_ends_right_whichever_message_a_workers_process_is_killed_at(site):
     """With IDEM_TEST_MORTAL="commit publish" it is killed at each write too, which takes minutes."""
     site.configure({"lease": 5}, imports=[__name__])

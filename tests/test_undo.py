@@ -84,7 +84,8 @@ def test_a_chain_that_has_succeeded_is_final(local):
 
 
 @local_stores
-def test_an_undo_is_retried_and_one_that_fails_is_visible_and_can_be_retried(local):
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_an_undo_is_retried_and_one_that_fails_is_visible_and_can_be_retried_or_resolved(local, by_hand):
     set_flag("ship refuses")
     set_flag("refund is down")
     job = critical(1).delay()
@@ -98,9 +99,11 @@ def test_an_undo_is_retried_and_one_that_fails_is_visible_and_can_be_retried(loc
     with pytest.raises(InProgress):
         job_of("charge").resolve()
     set_flag("refund is down", False)
-    undo.retry()
+    undo.resolve() if by_hand else undo.retry()
     local.drain()
-    assert (effects(1), repr(job.result)) == (UNDONE, "ValueError('ship')")
+    assert (effects(1), repr(job.result)) == (UNDONE[:3] if by_hand else UNDONE, "ValueError('ship')")
+    charge(1)
+    assert effects(1).count("charge") == 2
 
 
 @local_stores

@@ -107,7 +107,9 @@ def _needs_another_run(job: Record, order: Order) -> bool:
 
 def create(tx: Txn, order: Order) -> Record:
     old = tx.get(order.id, guess=True)
-    job = tx.create(Record(*astuple(order)[: len(_CALL)], id=order.id, lane=order.lane, run=order.stamp or nonce()))
+    job = Record(*astuple(order)[: len(_CALL)])
+    job.id, job.lane, job.run = order.id, order.lane, order.stamp or nonce()
+    tx.create(job)
     if old and old.phase is Phase.CANCELLED:
         job.effect = old.effect or old.run  # No success has been forgotten.
     job.args = tx.stash(job, "args", order.args)

@@ -38,9 +38,10 @@ def wanted(hint: Hint, now: int, lease: float) -> int:
     per_message = max(1, int(SLICE * SECOND // hint.pace)) if hint.pace else 1
     need = min(ceil(hint.ready / per_message), MANY if hint.pace >= SLICE * SECOND else FEW)
     # Queues are first in, first out: what was sent before the latest message seen is not coming any more.
-    missing = need - max(0, hint.sent - hint.seen)
-    if missing > 0 or not need:
-        return max(missing, 0)
+    coming = max(0, hint.sent - hint.seen)
+    if need > coming or not need:
+        # At most twice as many at a time: one slow run, such as a process's first, must not flood the queue.
+        return min(max(need - coming, 0), max(coming, FEW))
     # Those on the way may be lost, or no worker may be listening. One more tells, and ever more rarely.
     return int(now - hint.touched > min(max((now - hint.oldest) / 2, SECOND), lease * SECOND))
 

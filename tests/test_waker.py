@@ -1,0 +1,60 @@
+"""How many messages a lane gets."""
+
+import pytest
+
+from celery_idem.record import SECOND
+from celery_idem.stores import Hint
+from celery_idem.waker import FEW, MANY, wanted
+
+from . import ledger
+from .ledger import until
+from .tasks import echo
+
+NOW, SHORT, SLOW = 1000 * SECOND, SECOND // 5000, SECOND
+
+
+def hint(**fields):
+    return Hint("shelf", "pause", **{"touched": NOW, "oldest": NOW, **fields})
+
+
+def settled(lane):
+    """The messages that pile up while no worker takes any."""
+    while more := wanted(lane, NOW, 30):
+        lane.sent += more
+    return lane.sent
+
+
+@pytest.mark.parametrize(
+    ("ready", "pace", "messages"),
+    [
+        (0, 0, 0),
+        (3, 0, 3),
+        (10**6, 0, FEW),
+        (100, SHORT, 1),
+        (10**6, SHORT, FEW),
+        (300, SLOW, 300),
+        (10**6, SLOW, MANY),
+    ],
+)
+def test_short_jobs_share_a_few_messages_and_slow_ones_get_one_each(ready, pace, messages):
+    assert settled(hint(ready=ready, pace=pace)) == messages
+
+
+def test_one_slow_run_does_not_flood_the_queue():
+    assert wanted(hint(ready=10**6, pace=SLOW, sent=FEW, seen=1), NOW, 30) == FEW
+
+
+@pytest.mark.parametrize(
+    ("waited", "silent", "probes"), [(0.5, 0.5, 0), (1.1, 1.1, 1), (20, 9, 0), (20, 11, 1), (900, 29, 0), (900, 31, 1)]
+)
+def test_messages_that_may_be_lost_are_followed_by_another_ever_more_rarely(waited, silent, probes):
+    lane = hint(ready=1, sent=1, oldest=NOW - int(waited * SECOND), touched=NOW - int(silent * SECOND))
+    assert wanted(lane, NOW, 30) == probes
+
+
+def test_a_thousand_waiting_jobs_put_few_messages_on_the_queue_and_all_run(site):
+    assert echo.delay_many((number,) for number in range(1000)) == 1000
+    site.engine.waker.flush()
+    assert 1 <= site.app.control.purge() <= FEW + 2
+    site.worker()
+    until(lambda: len(set(ledger.values("echo"))) == 1000, 60)

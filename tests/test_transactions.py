@@ -13,6 +13,7 @@ from django.test import override_settings
 
 from celery_idem import Batch, ConfigError, JobNotFound, chain, current_job, find_jobs, group, idempotent_task
 from celery_idem.engine import Engine
+from celery_idem.harness import Harness
 
 from . import ledger, servers
 from .conftest import SQL, migrate
@@ -96,16 +97,20 @@ def test_every_kind_of_send_waits_for_the_commit_and_a_rollback_leaves_no_key(lo
         raise KeyError
     with transaction.atomic(site.alias):
         for job in gone:
-            pytest.raises(JobNotFound, job.ready)
+            with pytest.raises(JobNotFound):
+                job.ready()
         jobs = send_everything()
         with suppress(KeyError), transaction.atomic(site.alias):
             echo.delay(99)
             raise KeyError
         assert [job.state for job in jobs] == ["PENDING"] * 3
         assert find_jobs().count() == 0
-        pytest.raises(RuntimeError, jobs[0].get).match("after this transaction commits")
-        pytest.raises(RuntimeError, echo, 8).match("inside a transaction")
-        pytest.raises(RuntimeError, echo.apply, [8]).match("inside a transaction")
+        with pytest.raises(RuntimeError, match="after this transaction commits"):
+            jobs[0].get()
+        with pytest.raises(RuntimeError, match="inside a transaction"):
+            echo(8)
+        with pytest.raises(RuntimeError, match="inside a transaction"):
+            echo.apply([8])
     local.drain()
     assert sorted(ledger.values("echo")) == [1, 2, 3, 4, 5, 6, 7]
     assert [job.state for job in jobs] == ["SUCCESS"] * 3
@@ -142,6 +147,45 @@ def test_a_connection_without_autocommit_is_a_transaction(local, site):
     assert ledger.values("echo") == [1]
 
 
+@pytest.mark.stores("redis")
+def test_a_commit_during_an_outage_of_the_store_raises_nothing_and_loses_nothing(site, tmp_path):
+    store = site.conf["idem"]["store"]
+    site.configure({"store": f"unix://{tmp_path}/absent"})
+    with transaction.atomic(site.alias):
+        echo.delay(1)
+    assert len(outbox()) == 1
+    site.configure({"store": store})
+    with Harness(site.app, site.engine.store) as harness:
+        harness.engine.transactions.relay()
+        harness.drain()
+    assert (ledger.values("echo"), outbox()) == ([1], [])
+
+
+@pytest.mark.stores("postgres", "mariadb")
+def test_a_transaction_with_sends_holds_up_no_other(local, site):
+    def other(_):
+        with transaction.atomic(site.alias):
+            for number in (1, 2, 3):
+                echo.delay(number)
+
+    with transaction.atomic(site.alias):
+        echo.delay(1)
+        in_threads(1, other)
+        assert find_jobs().count() == 3
+    assert (local.drain(), outbox()) == (3, [])
+
+
+@pytest.mark.stores("postgres", "mariadb")
+def test_an_atomic_job_commits_on_a_connection_without_autocommit(local, site, insert, monkeypatch):
+    job = insert.delay(1)
+    connections[site.alias].close()
+    with monkeypatch.context() as patch:
+        patch.setitem(connections[site.alias].settings_dict, "AUTOCOMMIT", False)
+        assert insert(1) == 1
+        connections[site.alias].close()
+    assert (job.state, effects()) == ("SUCCESS", [1])
+
+
 class Router:
     """Reads go to a database that has none of the rows, like a replica that lags."""
 
@@ -162,7 +206,8 @@ def test_a_send_follows_the_database_that_has_the_transaction_whatever_the_route
                 assert echo.delay(number).state == "PENDING"
                 transaction.set_rollback(not number, "sqlite")
         with transaction.atomic("default"):
-            pytest.raises(ConfigError, echo.delay, 2).match("no outbox")
+            with pytest.raises(ConfigError, match="no outbox"):
+                echo.delay(2)
             with transaction.atomic(site.alias):
                 echo.delay(3)
         local.drain()
@@ -180,7 +225,8 @@ def test_async_code_sends_and_awaits_a_direct_call(local):
 @pytest.mark.stores("postgres")
 def test_a_direct_call_that_fails_leaves_its_caller_connected(local):
     before = sql("SELECT pg_backend_pid()")
-    pytest.raises(ValueError, broken, "x")
+    with pytest.raises(ValueError):
+        broken("x")
     assert sql("SELECT pg_backend_pid()") == before
 
 
@@ -192,7 +238,8 @@ def test_an_atomic_task_commits_and_rolls_back_with_its_record_and_its_caller(lo
     assert (effects(), find_jobs().count()) == ([], 0)
     with transaction.atomic(site.alias):
         assert insert(1) == insert(1) == 1
-        pytest.raises(ValueError, insert, 2, fails=True)
+        with pytest.raises(ValueError):
+            insert(2, fails=True)
     local.crash(insert)
     job = insert.delay(3)
     local.drain()

@@ -48,7 +48,8 @@ def test_eager_mode_has_the_outcomes_of_a_worker(local, site):
         assert job.state == "PENDING"
     assert job.result == 1
     local.configure(task_eager_propagates=True)
-    pytest.raises(ValueError, chain(broken.si("flow")).delay)
+    with pytest.raises(ValueError):
+        chain(broken.si("flow")).delay()
     with pytest.raises(ValueError, match="committed"), transaction.atomic(site.alias):
         broken.delay("committed")
 

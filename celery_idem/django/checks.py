@@ -39,7 +39,9 @@ def _problems() -> Iterator[CheckMessage]:
     except ConfigError as error:
         yield Error(str(error), id="celery_idem.E002")
         return
-    yield from _database(parsed.database)
+    # A project without a database has no transactions, so beside Redis it needs no outbox.
+    if parsed.store == "django" or any(connections[alias].vendor != "unknown" for alias in connections):
+        yield from _database(parsed.database)
     yield from _tasks(current_app, parsed)
 
 

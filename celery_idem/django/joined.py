@@ -32,8 +32,8 @@ class CallersStore(SqlStore):
             cursor.execute("SET @idem_wait=@@innodb_lock_wait_timeout, innodb_lock_wait_timeout=0")
             try:
                 with transaction.atomic(self._alias):
-                    marks = ",".join(["%s"] * len(new))
-                    cursor.execute(f"SELECT id FROM {JOB} FORCE INDEX (PRIMARY) WHERE id IN ({marks}) FOR UPDATE", new)
+                    for id in new:  # One by one, or a small table would be scanned and locked whole.
+                        cursor.execute(f"SELECT id FROM {JOB} WHERE id=%s FOR UPDATE", [id])
                     return super().commit(change)
             except OperationalError as error:
                 if error.args[0] != LOCK_TIMEOUT:

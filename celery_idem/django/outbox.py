@@ -19,9 +19,6 @@ class Outbox:
     def __init__(self, alias: str, lease: float) -> None:
         self._alias = alias
         self._pool = Pool(alias, lease, lambda: None)
-        # MariaDB likes to scan a small table, and would then wait for every entry that is not yet committed.
-        mysql = connections[alias].vendor == "mysql"
-        self._delete = f"DELETE o FROM {TABLE} o FORCE INDEX (PRIMARY)" if mysql else f"DELETE FROM {TABLE}"
 
     def put(self, name: str, entry: str) -> None:
         self._run(f"INSERT INTO {TABLE} (sender,entry) VALUES (%s,%s)", (name, entry))
@@ -39,7 +36,9 @@ class Outbox:
         return self._run(sql, ids, apart=True)
 
     def delete(self, ids: Sequence[int], apart: bool) -> None:
-        self._run(f"{self._delete} WHERE id IN ({_marks(ids)})", ids, apart)
+        # Given several ids, MariaDB may scan a small table whatever the hints, and wait for every uncommitted entry.
+        for some in [[id] for id in ids] if connections[self._alias].vendor == "mysql" else [ids]:
+            self._run(f"DELETE FROM {TABLE} WHERE id IN ({_marks(some)})", some, apart)
 
     def _run(self, sql: str, params: Sequence[Any], apart: bool = False) -> Sequence[Any]:
         """On the caller's connection if it has one. None is opened for it, as nobody would close that."""

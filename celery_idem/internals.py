@@ -14,7 +14,7 @@ from celery.fixups.django import DjangoFixup
 from celery.worker import state, strategy
 from celery.worker.control import Panel
 from celery.worker.request import Request
-from kombu import Connection
+from kombu.connection import Connection
 from kombu.utils.functional import LRUCache
 
 Tracer = Callable[[str, Any, Any, dict[str, Any]], Any]

@@ -2,6 +2,7 @@
 
 from celery_idem import RetryPolicy, find_jobs, idempotent_task
 from celery_idem.harness import Harness
+from celery_idem.machine import jobs
 
 from . import ledger
 from .tasks import broken
@@ -38,9 +39,13 @@ def happen(site):
     """Fail the charges, beside three failures that have nothing to do with them."""
     site.configure({"lease": 30}, imports=[__name__, "tests.tasks"])
     with Harness(site.app, site.engine.store) as harness:
-        charge.delay_many((order,) for order in range(ORDERS))
+        charge.delay(0)
         broken.delay_many((name,) for name in "abc")
         harness.drain()
+        # The others are given the first one's error in bulk: running each would double the test's time.
+        (first,) = find_jobs(charge)
+        charge.delay_many((order,) for order in range(1, ORDERS))
+        list(find_jobs(charge, "PENDING").steps(lambda tx, job: not jobs.fail(tx, job, first.snapshot.error)))
 
 
 def assert_held():

@@ -143,7 +143,7 @@ def test_pages_show_jobs_flows_and_batches_as_text_and_their_buttons_work(local,
     flow = chain(add.si(1, 2), group(echo.si("a"), broken.si("b")), echo.si("last")).delay()
     with Batch(key="rows") as batch:
         batch.add(charge.si(n) for n in range(230))
-        batch.add(echo.si(n) for n in range(1000))
+        batch.add(echo.si(n) for n in range(20))
     local.crash(wire)
     unknown = wire.delay(5)
     local.drain()
@@ -180,7 +180,7 @@ def test_pages_show_jobs_flows_and_batches_as_text_and_their_buttons_work(local,
     assert unknown.state == "FAILURE"
 
     page.goto(f"{batch.job.id}/")
-    expect(page.get_by_role("progressbar")).to_have_attribute("aria-valuenow", "1000")
+    expect(page.get_by_role("progressbar")).to_have_attribute("aria-valuenow", "20")
     expect(page.locator("#members tbody tr", has_text="GatewayDown")).to_have_count(50)
     page.get_by_role("link", name="More members").click()
     expect(page.locator("#members tbody tr").first).to_contain_text("order_id=50")

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .flows.canvas import chord as chord
     from .flows.canvas import group as group
     from .flows.canvas import step as step
+    from .flows.current import current_job as current_job
     from .flows.events import Event as Event
     from .job import Job as Job
     from .job import get_job as get_job
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
     from .retry import RetryPolicy as RetryPolicy
     from .task import IdempotentTask as IdempotentTask
     from .task import idempotent_task as idempotent_task
-    from .worker.current import current_job as current_job
 else:
     _MODULES = {
         "errors": "BadArguments Cancelled ConfigError DamagedRecord Deadlock FlowError IdemError InProgress "
@@ -49,7 +49,7 @@ else:
         "record": "BatchStatus",
         "retry": "RetryPolicy",
         "task": "IdempotentTask idempotent_task",
-        "worker.current": "current_job",
+        "flows.current": "current_job",
     }
     _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
     __all__ = sorted(_HOMES)

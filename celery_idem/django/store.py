@@ -64,7 +64,7 @@ class SqlStore(Store):
         first = [statement for statement, _ in guarded] + ([self._first(change.claim, True)] if change.claim else [])
         results = session.run([*session.begin, *first])[len(session.begin) :]
         for (_, expected), result in zip(guarded, results, strict=False):
-            if expected != (result.changed if isinstance(expected, int) else dict(result.rows)):
+            if expected != (result.changed if isinstance(expected, int) else [row[0] for row in result.rows]):
                 return self._conflicts(change, session, session.rollback)
         reply = Reply()
         if claim := change.claim:
@@ -83,7 +83,7 @@ class SqlStore(Store):
             reply.drained = [id for (id,) in results[-1 - len(session.commit)].rows]
         return reply
 
-    def _guarded(self, change: Change) -> Iterator[tuple[Statement, int | dict[str, str]]]:
+    def _guarded(self, change: Change) -> Iterator[tuple[Statement, int | list[str]]]:
         """The statements that can conflict, each with the count or the versions that it must find."""
         new = sorted((write for write in change.writes if not write.version), key=lambda write: write.id)
         # In one order everywhere, and rows that have members last, so that commits rarely deadlock.
@@ -92,18 +92,17 @@ class SqlStore(Store):
         insert = f"INTO {JOB} ({ROW}) VALUES %s"
         insert = f"INSERT IGNORE {insert}" if self._mysql else f"INSERT {insert} ON CONFLICT DO NOTHING"
         yield from _in_lots(insert, [(w.id, change.version, w.shelf, w.due, w.token, *w.add, w.data) for w in new])
-        if ids := sorted(id for id, _ in change.checks):
-            found = {id: version for id, version in change.checks if version}
-            yield ((f"SELECT id,version FROM {JOB} WHERE id IN ({_marks(ids)}){self._lock * bool(found)}", ids), found)
+        for id, version in sorted(change.checks):  # One by one, or MariaDB may lock its way through a small table.
+            sql = f"SELECT version FROM {JOB} WHERE id=%s{self._lock if version else ''}"
+            yield (sql, (id,)), [version] if version else []
 
     def _conflicts(self, change: Change, session: Session, before: Sequence[Statement]) -> Reply:
         expected = {write.id: (write.version, write.was_due) for write in change.writes}
         expected.update({id: (version, 0) for id, version in change.checks})
         sql, ids = _read(list(expected))
         if self._mysql and not session.brief:
-            sql += (
-                " LOCK IN SHARE MODE"  # In a caller's REPEATABLE READ, a plain read would show the old rows for ever.
-            )
+            # In a caller's REPEATABLE READ, a plain read would show the old rows for ever.
+            sql += " LOCK IN SHARE MODE"
         rows = {row[0]: _row(row) for row in session.run([*before, (sql, ids)])[-1].rows}
         found = {id: (row.version, expected[id][1] and row.due) for id, row in rows.items()}
         return Reply(conflicts={id: rows.get(id) for id in expected if found.get(id, ("", 0)) != expected[id]})

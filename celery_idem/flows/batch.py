@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from functools import cached_property
 from types import TracebackType
 from typing import Any
 
@@ -12,7 +11,7 @@ from ..engine import Engine
 from ..errors import IdemError, InProgress
 from ..job import Job
 from ..keys import chosen_key, digest, nonce
-from ..machine import groups, jobs, runs
+from ..machine import groups, runs
 from ..machine.groups import Feed
 from ..machine.txn import Txn
 from ..record import Kind, Lane, Order
@@ -21,7 +20,6 @@ from ..worker.current import Calls, numbering, running
 from ..worker.direct import lease
 from ..worker.eager import eagerly
 from ..worker.recovery import reclaim_for_caller
-from ..worker.run import Run
 from .canvas import Compiler, Flow, app_of
 
 
@@ -120,25 +118,3 @@ class Batch(OpenBatch):
         # After an error, the batch is not closed whether or not this goes through. The error matters more.
         with block, suppress(*([Exception] if error else [])):
             self._feed(Feed(self._order, leaves=True, closes=not error))
-
-
-class CurrentJob(Job[Any]):
-    """What `current_job()` returns."""
-
-    def __init__(self, run: Run) -> None:
-        job = run.job
-        super().__init__(run.engine, job.id, job)
-        self._job = job
-        self.attempt = job.attempts + 1
-        self.idempotency_key = digest(job.id, job.effect or job.run)
-
-    @cached_property
-    def batch(self) -> OpenBatch | None:
-        """The batch that this job, or the flow that it is in, is a member of."""
-
-        def nearest(tx: Txn) -> str | None:
-            above = jobs.ancestors(tx, tx.get(self._job.id) or self._job, open_only=True)
-            return next((flow.id for flow in above if flow.kind is Kind.BATCH), None)
-
-        id = self._engine.transact(nearest).value
-        return OpenBatch(self._engine, Order(id=id)) if id else None

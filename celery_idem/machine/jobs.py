@@ -28,7 +28,6 @@ from ..record import (
 from ..stores import NEVER, Counts, Part
 from . import gates
 from .txn import Txn
-from .waiters import ancestors as ancestors
 from .waiters import flow_of, mark, mark_open, note_if_shared, refuse_cycle, rely, went_back
 
 READABLE = 600  # Seconds for which even a forgotten job's result can be read.

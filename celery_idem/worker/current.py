@@ -4,12 +4,10 @@ from collections import Counter
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from ..errors import IdemError
 from ..keys import digest
 from ..orders import Numbering, always_new
 
 if TYPE_CHECKING:
-    from ..flows.batch import CurrentJob
     from .run import Run
 
 running: ContextVar["Run | None"] = ContextVar("running", default=None)
@@ -31,13 +29,3 @@ class Calls:
 def numbering() -> Numbering:
     run = running.get()
     return run.calls if run else always_new
-
-
-def current_job() -> "CurrentJob":
-    """The running job, with `.attempt`, `.idempotency_key` and `.batch`."""
-    from ..flows.batch import CurrentJob  # The layer above: a job's handle can add to its batch.
-
-    run = running.get()
-    if not run:
-        raise IdemError("No job is running here. Call the task or use .delay(); task.run() is the bare function.")
-    return CurrentJob(run)

@@ -19,7 +19,7 @@ from .keys import KeyOption, nonce
 from .limits import Limit
 from .machine import actions
 from .orders import add_headers
-from .record import DEFAULT_TTL, Lane, Order
+from .record import DEFAULT_TTL, PENDING, RETRY, Lane, Order
 from .retry import RetryPolicy
 from .send import chunks, send
 from .worker import direct, hooks, messages  # noqa: F401  (importing `hooks` installs them)
@@ -119,7 +119,8 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
     ) -> Any:
         """Run a job here, with its retries, through the same guard as on a worker."""
         job = self._send(args or (), kwargs or {}, options, here=True, throw=throw)
-        outcome = job.get(propagate=False, disable_sync_subtasks=False)
+        # It may be running elsewhere. One that is still waiting is paused or snoozes for ever, and is left so.
+        outcome = None if job.state in (PENDING, RETRY) else job.get(propagate=False, disable_sync_subtasks=False)
         return EagerResult(job.id, outcome, job.state, job.traceback, name=self.name)
 
     def _send(

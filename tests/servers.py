@@ -44,4 +44,5 @@ def database(name):
         "PASSWORD": unquote(url.password or ""),
         "HOST": url.hostname,
         "PORT": url.port,
+        "OPTIONS": {} if name == "postgres" else {"ssl_disabled": True},  # PyMySQL spends 18 ms on preparing for TLS.
     }

@@ -287,3 +287,11 @@ def test_retries_crashes_and_countdowns_on_real_workers(site):
     later.get(30)
     (run,) = ledger.read("echo")
     assert run.time - sent >= 6
+
+
+@in_memory
+def test_applying_a_paused_task_leaves_its_job_waiting(local):
+    echo.pause()
+    assert echo.apply([1]).state == "PENDING"
+    echo.resume()
+    assert echo.apply([1]).get() == 1

@@ -91,9 +91,12 @@ def dump_error(error: BaseException) -> Failure:
     args = trace = ""
     with suppress(Exception):
         args = dumps(error.args)
-    if error.__traceback__:
+    if frames := error.__traceback__:
+        # The frames that called the body are the same for every job.
+        while frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith("celery_idem."):
+            frames = frames.tb_next
         try:
-            trace = printable("".join(traceback.format_exception(error)), 8000)
+            trace = printable("".join(traceback.format_exception(type(error), error, frames)), 8000)
         except Exception as second:
             trace = f"The traceback cannot be printed: {describe(second)}"
     name, module = (printable(str(text), 200) for text in (type(error).__qualname__, type(error).__module__))

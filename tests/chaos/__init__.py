@@ -1,0 +1,1 @@
+"""Faults, and the servers to inflict them on. `python -m tests.chaos --help` describes the chaos run."""

@@ -1,0 +1,27 @@
+"""What each flow of a chaos run consists of. Senders and the audit both derive it from the seed."""
+
+from random import Random
+
+QUEUES = ("celery", "critical", "hog")
+MEMBERS = ("member0", "member1", "member2", "member3")
+
+
+def shape(run, flow):
+    """A flow's kind, and how it is sent."""
+    # About one body that outlasts a lease is running at any time, and every fourth of them keeps the GIL.
+    turn, rest = divmod(flow, max(2, round(run.flows / run.seconds * run.lease * 1.2)))
+    if not rest:
+        return "hog" if turn % 4 == 3 else "slow", "at once"
+    random = Random(f"{run.seed} {flow}")
+    kind = random.choices(("order", "batch", "quick"), (4, 1, 5))[0]
+    return kind, random.choices(("at once", "committed", "rolled back"), (65, 33, 2))[0]
+
+
+def steps(flow, kind):
+    """Each step's name, with the steps that must succeed before it."""
+    if kind == "batch":
+        return {"fill": (), **dict.fromkeys(MEMBERS, ()), "callback": MEMBERS}
+    if kind == "order":
+        last = ("mail", "flaky" if flow % 10 == 0 else "audit")
+        return {"charge": (), "reserve": ("charge",), **dict.fromkeys(last, ("reserve",)), "callback": last}
+    return {kind: (), "next": (kind,)}

@@ -1,0 +1,78 @@
+"""The corners of leases and sweeping that a chaos run meets too rarely to rely on."""
+
+import threading
+
+import pytest
+from celery.signals import task_prerun
+
+from celery_idem import Batch
+from celery_idem.errors import StoreBusy
+from celery_idem.machine import upkeep
+from celery_idem.record import SECOND, Phase
+from celery_idem.worker import sweeper
+from celery_idem.worker.sweeper import Sweeper
+
+from .. import ledger
+from ..tasks import echo
+
+pytestmark = pytest.mark.stores("redis", "postgres")
+
+
+def test_a_run_that_stalled_after_its_claim_does_not_begin_once_the_job_has_succeeded(local):
+    def stall(**_):
+        task_prerun.disconnect(stall)
+        local.advance(31)
+        local.drain()
+
+    job = echo.delay(1)
+    task_prerun.connect(stall)
+    local.drain()
+    assert (job.result, ledger.values("echo")) == (1, [1])
+
+
+def test_only_a_sweeper_takes_a_lease_back_as_it_alone_knows_of_outages(local):
+    with Batch("open") as batch:
+        batch.add(echo.si(1))
+        local.advance(31)
+        local.engine.tend([batch.job.id])  # As the worker does that ends the batch's last open member.
+        assert local.engine.read(batch.job.id).phase is Phase.RUNNING
+
+
+def test_sweeping_goes_on_when_the_stores_clock_is_set_back(local):
+    one = Sweeper(local.engine)
+    local.advance(3600)
+    one.work()
+    local.engine.clock.ahead -= 3600 * SECOND
+    job = echo.apply_async([1], countdown=5)
+    local.advance(5)
+    one.work()
+    one.stop()
+    assert local.engine.read(job.id).phase is Phase.READY
+
+
+def test_an_outbox_that_hangs_does_not_stop_the_sweeper(local, monkeypatch):
+    entered, answers = threading.Event(), threading.Event()
+    monkeypatch.setattr(local.engine.transactions, "relay", lambda: entered.set() or not answers.wait(60))
+    one = Sweeper(local.engine)
+    one.start()
+    assert entered.wait(30)
+    job = echo.apply_async([1], countdown=5)
+    local.advance(5)
+    ledger.until(lambda: local.engine.read(job.id).phase is Phase.READY)
+    one.stop()
+    answers.set()
+
+
+def test_a_page_of_locked_jobs_does_not_hide_those_behind_it(local, monkeypatch):
+    *locked, last = [echo.apply_async([number], countdown=5 + number) for number in range(4)]
+
+    def tend(tx, id, *args, real=upkeep.tend, **kwargs):
+        if id in locked:
+            raise StoreBusy
+        real(tx, id, *args, **kwargs)
+
+    monkeypatch.setattr(sweeper, "PAGE", 2)
+    monkeypatch.setattr(upkeep, "tend", tend)
+    local.advance(10)
+    assert local.drain() == 1
+    assert last.result == 3

@@ -1,0 +1,77 @@
+"""What senders and workers do while the store or the broker is away, and when it is back."""
+
+import time
+
+import pytest
+
+from celery_idem import Batch, StoreUnavailable, chain
+
+from .. import ledger
+from ..tasks import blocked, echo
+from .services import HOST, Proxy, Redis
+
+pytestmark = pytest.mark.stores("redis")
+
+
+def test_without_the_store_every_call_raises_and_nothing_runs(own, site):
+    server = own(Redis(*Redis.DURABLE))
+    site.configure({"store": server.url, "lease": 30})
+    server.kill()
+    site.worker()
+    for call in (echo, echo.delay, lambda n: chain(echo.si(n)).delay(), lambda n: Batch(n).__enter__()):
+        with pytest.raises(StoreUnavailable):
+            call(1)
+    site.python("app.send_task('tests.tasks.echo', [2])\napp.send_task('tests.tasks.echo', [2])").wait(60)
+    ledger.until(lambda: "store is not available" in site.processes[0].output().partition("tests.tasks.echo")[2])
+    assert not ledger.read()
+
+    server.start()
+    assert ledger.until(lambda: ledger.values("echo")) == [2]
+    assert echo.delay(3).get(30) == 3
+    assert ledger.values("echo") == [2, 3]
+
+
+def test_after_an_outage_a_holder_has_a_whole_lease_in_which_to_come_back(own, site):
+    server = own(Redis(*Redis.DURABLE))
+    proxy = own(Proxy(server))
+    site.configure({"store": f"redis://{HOST}:{proxy.port}", "lease": 4})
+    site.worker(concurrency=1)
+    site.configure({"store": server.url})
+    job = blocked.delay("gate")
+    ledger.until(lambda: ledger.values("blocked"))
+    site.worker(concurrency=1)
+
+    server.kill()
+    proxy.cut()
+    lapsed = time.monotonic() + 4
+    ledger.until(lambda: time.monotonic() > lapsed)
+    server.start()
+    # Only a sweeper ends a countdown of more than a second, so it has seen the lapsed lease by then.
+    assert echo.apply_async(["swept"], countdown=1.1).get(30) == "swept"
+    proxy.mend()
+    ledger.set_flag("gate")
+    assert job.get(30) == "gate"
+    assert [entry.attempt for entry in ledger.read("blocked")] == [1]
+
+
+@pytest.mark.parametrize("fault", ["cut", "stall"])
+def test_sending_does_not_wait_for_the_broker_and_the_job_runs_when_it_is_back(own, site, fault):
+    broker = own(Redis())
+    proxy = own(Proxy(broker))
+    site.configure({"lease": 30}, broker_url=f"redis://{HOST}:{proxy.port}", broker_transport_options={})
+    echo.delay(0)
+    ledger.until(lambda: broker.client.llen("celery"))
+    broker.client.delete("celery")
+
+    getattr(proxy, fault)()
+    jobs = [echo.delay(number) for number in range(1, 20)]
+    # A short-lived sender does not hang on its way out either.
+    assert site.python("from tests.tasks import echo\necho.delay(20)").wait(60) == 0
+    assert not broker.client.llen("celery")
+
+    proxy.mend(silent_for_ever=True)
+    # This process gives its dead connection up, and wakes workers again.
+    ledger.until(lambda: echo.apply_async([time.time()], queue="unheard") and broker.client.llen("unheard"))
+    site.worker()
+    assert [job.get(60) for job in jobs] == list(range(1, 20))
+    ledger.until(lambda: sorted(ledger.values("echo")) == list(range(21)))

@@ -103,7 +103,7 @@ class Chaos:
         self.program.connect(self.store.port)
         call_command("migrate", verbosity=0, skip_checks=True)
         self.sql("CREATE TABLE sale (flow int PRIMARY KEY); CREATE TABLE reservation (flow int)")
-        self.nodes, self.dealt, self.unknown = [], Counter(), 0
+        self.nodes, self.dealt, self.unknown = [], Counter(), set()
         stack.callback(lambda: [node.kill() for node in self.nodes])
         self.workers = self.add("worker", self.proxies[:3])
         ledger.until(lambda: all(worker.is_ready() for worker in self.workers), 120)
@@ -227,7 +227,10 @@ class Chaos:
         """How much the store and the outbox still hold. A job that waits for a person is retried, and counted."""
         if self.run.plain:
             return 0
-        self.unknown += sum(job.retry() for job in list(find_jobs(error=OutcomeUnknown, app=self.program.app)))
+        for job in list(find_jobs(error=OutcomeUnknown, app=self.program.app)):
+            if job.snapshot.unknown and job.id not in self.unknown:  # Once, or a broken lease would never let it end.
+                self.unknown.add(job.id)
+                job.retry()
         waiting = self.sql("SELECT COUNT(*) FROM celery_idem_outbox")[0][0]
         store = Engine.of(self.program.app).store
         shelves = [name for name in store.shelves() if Shelf.parse(name).phase not in (Phase.SUCCEEDED, Phase.FLAG)]
@@ -298,7 +301,7 @@ def main():
     rows.update({f"- {kind}": chaos.dealt[kind] for kind in KINDS if chaos.dealt[kind]})
     rows["bodies that kept the GIL past a lease"] = sum(name == "hog" for _, name in found["jobs"])
     rows.update({name: len(found[name]) for name in FIGURES})
-    rows["jobs retried after OutcomeUnknown"] = chaos.unknown
+    rows["jobs retried after OutcomeUnknown"] = len(chaos.unknown)
     rows.update({name: len(found[name]) for name in FAULTS}, seconds=round(time.monotonic() - began))
     title = f"{'acks_late' if run.plain else run.store + ' store'}, {run.broker} broker, seed {run.seed}"
     print(f"| {title:42} |   count |\n|{'-' * 44}|{'-' * 8}:|")

@@ -76,7 +76,11 @@ def body(received, flow, name):
     elif name == "hog":
         ctypes.PyDLL(None).usleep(round(RUN.lease * 1.5e6))  # PyDLL keeps the GIL.
     elif name == "reserve" and RUN.store == "postgres":
-        sql("INSERT INTO reservation VALUES (%s)", flow)
+        try:
+            sql("INSERT INTO reservation VALUES (%s)", flow)
+        except django.db.OperationalError:  # A kept connection can have died in an outage long past.
+            ledger.write("raised", run)
+            raise
     ledger.write("ended", run)
     return run
 

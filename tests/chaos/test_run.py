@@ -15,7 +15,7 @@ from .services import program
 SMALL = "--flows=60 --faults=2 --pace=1.5 --lease=2"
 BROKEN = {
     "token": (f"--sabotage=token {SMALL} --only freeze", "jobs with two recorded successes"),
-    "renewal": (f"--sabotage=renewal {SMALL} --only double-messages", "repeats that no fault explains"),
+    "renewal": (f"--sabotage=renewal {SMALL} --patience=4 --only double-messages", "repeats that no fault explains"),
     "relay": (f"--sabotage=relay {SMALL} --patience=4 --only kill-sender-at-commit", "accepted flows not finished"),
     "plain": (f"--plain {SMALL} --patience=4 --only double-messages", "jobs with two recorded successes"),
 }

@@ -126,7 +126,7 @@ def test_entries_that_are_relayed_twice_or_cannot_be_read_repeat_and_hold_up_not
         entries = outbox()
     for _ in range(2):
         for entry in ["1{torn", *entries]:
-            sql("INSERT INTO celery_idem_outbox (sender,entry) VALUES ('x',%s)", entry)
+            sql("INSERT INTO celery_idem_outbox (name,entry) VALUES ('x',%s)", entry)
         while outbox():
             local.engine.transactions.relay()
         local.drain()

@@ -69,9 +69,9 @@ class Hint(models.Model):
 
 
 class Outbox(models.Model):
-    sender = ExactField(max_length=16)
+    name = ExactField(max_length=16)
     entry = DataField()
 
     class Meta:
-        indexes = [models.Index(fields=["sender", "id"], name="celery_idem_outbox_sender")]
+        indexes = [models.Index(fields=["name"], name="celery_idem_outbox_name")]
         default_permissions = ()

@@ -21,13 +21,13 @@ class Outbox:
         self._pool = Pool(alias, lease, lambda: None)
 
     def put(self, name: str, entry: str) -> None:
-        self._run(f"INSERT INTO {TABLE} (sender,entry) VALUES (%s,%s)", (name, entry))
+        self._run(f"INSERT INTO {TABLE} (name,entry) VALUES (%s,%s)", (name, entry))
 
     def has(self, name: str) -> bool:
-        return bool(self._run(f"SELECT id FROM {TABLE} WHERE sender=%s", (name,)))
+        return bool(self._run(f"SELECT id FROM {TABLE} WHERE name=%s", (name,)))
 
     def named(self, names: Sequence[str]) -> Page:
-        return self._run(f"SELECT id,entry FROM {TABLE} WHERE sender IN ({_marks(names)}) ORDER BY id", names)
+        return self._run(f"SELECT id,entry FROM {TABLE} WHERE name IN ({_marks(names)}) ORDER BY id", names)
 
     def oldest(self, but: Sequence[int]) -> Page:
         # Always from the start: a transaction that commits late has entries on both sides of any cursor.

@@ -47,12 +47,12 @@ class Migration(migrations.Migration):
             name="Outbox",
             fields=[
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
-                ("sender", celery_idem.django.models.ExactField(max_length=16)),
+                ("name", celery_idem.django.models.ExactField(max_length=16)),
                 ("entry", celery_idem.django.models.DataField()),
             ],
             options={
                 "default_permissions": (),
-                "indexes": [models.Index(fields=["sender", "id"], name="celery_idem_outbox_sender")],
+                "indexes": [models.Index(fields=["name"], name="celery_idem_outbox_name")],
             },
         ),
         migrations.CreateModel(

@@ -1,0 +1,34 @@
+"""Once everything has expired and been pruned, a store is empty again."""
+
+import pytest
+import redis
+from django.db import connections
+
+from celery_idem import Batch, chain, group
+
+from .. import servers
+from ..conftest import SQL
+from ..tasks import broken, callback, echo, flaky
+
+
+@pytest.mark.stores("redis", *SQL)
+def test_pruning_leaves_nothing_behind(local, site):
+    long = "x" * 3_000_000
+    chain(echo.si(long), group(echo.s(), flaky.si("once", 1))).delay()
+    chain(echo.si(number) for number in range(60)).delay()
+    chain(broken.si("step"), echo.s()).delay()
+    echo.apply_async(["revoked"], countdown=5).revoke()
+    with Batch("batch", on_complete=callback.s()) as batch:
+        batch.add([broken.si("member"), echo.si("member")])
+    local.crash(echo)
+    for days in (0, 1, 200, 400, 800):  # A failed step outlasts its flow.
+        local.advance(days * 86400)
+        local.drain()
+
+    if site.store == "redis":
+        with redis.Redis.from_url(servers.URLS["redis"]) as client:
+            assert list(client.scan_iter(f"{{{site.name}}}:*", 5000)) == []
+    else:
+        with connections[site.alias].cursor() as cursor:
+            cursor.execute("SELECT id FROM celery_idem_job UNION ALL SELECT name FROM celery_idem_part")
+            assert not cursor.fetchall()

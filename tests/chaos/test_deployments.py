@@ -45,7 +45,7 @@ def test_a_redis_that_may_evict_is_refused_by_workers_and_senders(own, site):
 def test_a_full_redis_refuses_sends_and_finishes_what_it_accepted(own, site):
     server = own(Redis())
     site.configure({"store": server.url, "lease": 30})
-    server.client.config_set("maxmemory", server.client.info("memory")["used_memory"] + 500_000)
+    server.client.config_set("maxmemory", server.client.info("memory")["used_memory"] + 2_000_000)
     accepted = [chain(flaky.si("first", 1), echo.si("last")).delay()]
     with pytest.raises(StoreUnavailable, match="maxmemory"):
         for number in range(1000):

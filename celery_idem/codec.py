@@ -10,10 +10,10 @@ from typing import Any
 
 from celery.utils.serialization import create_exception_cls
 from kombu import serialization
-from kombu.exceptions import DecodeError
+from kombu.exceptions import ContentDisallowed, DecodeError
 from kombu.utils.json import JSONEncoder, object_hook
 
-from .errors import BadArguments, DamagedRecord, ResultUnavailable
+from .errors import BadArguments, ConfigError, DamagedRecord, ResultUnavailable
 from .record import Failure
 
 LARGEST = 16 * 2**20
@@ -40,8 +40,13 @@ def dumps(value: Any, serializer: str = "json", what: str = "The value") -> str:
     return text
 
 
+def accepted_by(app: Any) -> list[str]:
+    """The formats that Celery's own settings let this process read."""
+    return [*app.conf.accept_content, *(app.conf.result_accept_content or ())]
+
+
 def loads(text: str, accept: Collection[str] = ()) -> Any:
-    """Read stored text. A format other than JSON must be in `accept`, which is Celery's `accept_content`."""
+    """Read stored text. A format other than JSON must be in `accept`."""
     if text.startswith(UNAVAILABLE):
         raise ResultUnavailable(text[1:])
     try:
@@ -50,6 +55,8 @@ def loads(text: str, accept: Collection[str] = ()) -> Any:
         content_type, encoding, packed = text[1:].split(" ")
         accepted = serialization.prepare_accept_content(accept)
         return serialization.loads(b64decode(packed), content_type, encoding, accept=accepted)
+    except ContentDisallowed as error:
+        raise ConfigError(f"{describe(error)}, as Celery's accept_content does not list it") from error
     except (ValueError, TypeError, ArithmeticError, RecursionError, DecodeError) as error:
         raise DamagedRecord(f"A stored value cannot be read: {describe(error)}") from error
 

@@ -66,7 +66,7 @@ class Engine:
         self.waker = Waker(app, self.store, self.clock, settings.lease, self.tend)
         self.plans = orders.Plans(app, settings)
         # The test fixture replaces these two: how `Job.get` waits, and a moment at which to crash.
-        self.sleep: Callable[[float], None] = time.sleep
+        self.sleep: Callable[[float], None] = self._wait
         self.before_record: Callable[[str], None] = lambda task: None
         self._world = World(self.store, settings, self.plans.bind, self._join_results)
         self._verified = False
@@ -91,15 +91,19 @@ class Engine:
             raise ConfigError('A Redis store needs the package\'s extra: "celery-idem[redis]"') from error
         return RedisStore(self.settings.store, self.settings.prefix)
 
+    def _wait(self, seconds: float) -> None:
+        self.waker.hurry()
+        time.sleep(seconds)
+
     def verify(self) -> None:
         self.store.verify()
         self._verified = True
 
     def decode(self, text: str) -> Any:
-        return codec.loads(text, self.app.conf.accept_content if text[0] == codec.OTHER_FORMAT else ())
+        return codec.loads(text, codec.accepted_by(self.app) if text[0] == codec.OTHER_FORMAT else ())
 
     def _join_results(self, results: Sequence[str]) -> str:
-        return codec.join_results(results, self.app.conf.result_serializer, self.app.conf.accept_content)
+        return codec.join_results(results, self.app.conf.result_serializer, codec.accepted_by(self.app))
 
     def read(self, id: str) -> Record | None:
         row = (joined.get() or self.store).read([id]).get(id)
@@ -136,6 +140,8 @@ class Engine:
                 if last:
                     last(tx)
                 change = tx.change()
+                if tx.new_work and tx.guessing and not inside and local_jobs.get() is None:
+                    self._call_ahead(tx)
                 reply = world.store.commit(change) if change else Reply()
             except (upkeep.Stuck, Moved) as error:
                 if isinstance(error.__cause__, SoftTimeLimitExceeded):
@@ -164,6 +170,13 @@ class Engine:
                 time.sleep(jitter(0, min(tries, 50) / 2000))
                 for id in reply.conflicts:
                     known.pop(id)
+
+    def _call_ahead(self, tx: Txn) -> None:
+        """A message takes longer to reach an idle worker than a commit takes, so the two can overlap."""
+        if len(tx.saved) <= 2:
+            for record in tx.written():
+                if record.phase is Phase.READY:
+                    self.waker.expect(record.lane)
 
     def _committed(self, tx: Txn, value: T, change: Change | None, reply: Reply, follow: bool) -> Done[T]:
         done = Done(value, tx.written(), Record.load(reply.claimed) if reply.claimed else None, list(reply.drained))

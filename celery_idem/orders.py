@@ -112,7 +112,7 @@ class Plan:
         return order
 
     def complete(self, step: Order, result: Any, identity: str) -> Order:
-        given, kwargs = codec.loads(step.args, self.task.app.conf.accept_content)
+        given, kwargs = codec.loads(step.args, codec.accepted_by(self.task.app))
         args, kwargs = self.parameters.typed(*self.parameters.rebound(step.names, [result, *given], kwargs))
         stored = self._stored(args, kwargs, len(args), None)
         order = replace(step, args=stored.args, names=stored.names, partial=False)
@@ -198,7 +198,7 @@ class Plans:
         """Complete a partial order with the stored result before it. One that cannot be completed fails."""
         try:
             if step.kind is Kind.TASK:
-                value = codec.loads(result, self._app.conf.accept_content)
+                value = codec.loads(result, codec.accepted_by(self._app))
                 return self[Lane.parse(step.lane).task].complete(step, value, identity)
             spelled = identity or (canonical(codec.loads(result)) if result[0] not in "!?" else result)
             return replace(step, id=digest(step.id, spelled), args=result, identity=identity, partial=False)

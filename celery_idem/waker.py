@@ -1,6 +1,7 @@
 """Sends the messages that wake workers: as few as keep every slot busy. Losing one only costs time."""
 
 import heapq
+from collections import deque
 from collections.abc import Callable, Sequence
 from math import ceil
 from time import monotonic, sleep
@@ -19,7 +20,9 @@ from .stores import Hint, Store
 
 HEADER = "celery_idem"
 SLICE = 0.05  # How long a woken worker goes on claiming jobs.
-GAP = 0.01  # A stream of sends is looked at this often.
+GAP = 0.01  # How long a woken worker tries to empty its lane alone.
+STREAM = 0.025  # A stream of sends is looked at this often, since a message costs as much as ten short jobs.
+BURST = 4  # This many sends in that time are a stream.
 FEW = 8  # Messages on the way for short jobs. More would keep other tasks on the queue waiting.
 MANY = 1000  # The same for jobs that each need a message.
 # By default kombu waits for ever on a broker that has stopped answering.
@@ -30,6 +33,7 @@ class Poke(Struct):
     at: float
     seen: int = 0
     pace: int = 0
+    early: bool = False  # A job is about to arrive.
     calm: bool = False  # A worker has just emptied the lane, and whoever fills it will poke.
 
 
@@ -59,20 +63,40 @@ class Waker(Background):
         super().reset()
         self._pokes: dict[str, Poke] = {}
         self._reminders: list[tuple[float, str]] = []
-        self._poked = 0
+        self._sends: deque[float] = deque([0.0] * BURST, BURST)  # When the latest jobs became ready.
+        self._last_round = self._quiet_until = 0.0
         self._busy = False
         self._producer: Any = None
 
     def poke(self, lane: str, seen: int = 0, pace: int = 0, after: float = 0, calm: bool = False) -> None:
         """Have a lane looked at, and pass on what a worker has learnt of it."""
-        new = Poke(monotonic() + after, seen, pace, calm)
+        new = Poke(monotonic() + after, seen, pace, calm=calm)
         with self._lock:
-            self._poked += not (seen or pace or after)
+            if not (seen or pace or after):
+                self._sends.append(new.at)
+                new.at = max(new.at, self._quiet_until)
             old = self._pokes.get(lane)
             if old:
-                new = Poke(min(old.at, new.at), max(old.seen, seen), pace or old.pace, calm)
+                new = Poke(min(old.at, new.at), max(old.seen, seen), pace or old.pace, calm=calm)
             self._pokes[lane] = new
         if not old or new.at < old.at:
+            self.nudge()
+
+    def expect(self, lane: str) -> None:
+        """Poke for a job that is not stored yet. In a stream of sends, workers are awake anyway."""
+        if monotonic() - self._last_round > STREAM and not self._pokes:
+            with self._lock:
+                self._pokes.setdefault(lane, Poke(0, early=True))
+            self.nudge()
+
+    def hurry(self) -> None:
+        """Someone in this process waits for a job, so its sends are no stream."""
+        if self._quiet_until:
+            with self._lock:
+                self._quiet_until = 0
+                self._sends.extend([0.0] * BURST)
+                for poke in self._pokes.values():
+                    poke.at = 0
             self.nudge()
 
     def remind(self, id: str, after: float) -> None:
@@ -90,8 +114,10 @@ class Waker(Background):
     def work(self) -> float | None:
         now = monotonic()
         with self._lock:
-            self._busy, streaming, self._poked = True, self._poked > 1, 0
+            self._busy = True
             pokes = {lane: self._pokes.pop(lane) for lane, poke in list(self._pokes.items()) if poke.at <= now}
+            if pokes and self._sends[0] > now - STREAM:
+                self._quiet_until = now + STREAM
             due = []
             while self._reminders and self._reminders[0][0] <= now:
                 due.append(heapq.heappop(self._reminders)[1])
@@ -103,23 +129,23 @@ class Waker(Background):
             log.warning("Leaving it to the sweeper to wake workers: %s", error)
         finally:
             self._busy = False
-        if streaming and pokes:
-            sleep(GAP)
         with self._lock:
             times = [poke.at for poke in self._pokes.values()] + [at for at, _ in self._reminders[:1]]
         return max(0, min(times) - monotonic()) if times else None
 
     def _wake(self, pokes: dict[str, Poke]) -> None:
-        now = self._clock.now()
+        now, self._last_round = self._clock.now(), monotonic()
         news = [
             Hint(*place(lane), seen=poke.seen, touched=now if poke.seen else 0, pace=poke.pace)
             for lane, poke in pokes.items()
         ]
         sent = []
         for (lane, poke), hint in zip(pokes.items(), self._store.hints(news, MANY), strict=True):
+            if poke.early and 0 < hint.pace < SLICE * SECOND:  # Not for slow lanes, where a message may be rationed.
+                hint.ready, hint.oldest = max(hint.ready, 1), hint.oldest or now
             count, first = wanted(hint, now, self._lease), max(hint.sent, hint.seen) + 1
             if count and poke.calm:
-                self.poke(lane, after=GAP)
+                self.poke(lane, after=STREAM)
             elif count and self._publish(lane, range(first, first + count), hint.pace):
                 sent.append(Hint(hint.shelf, hint.unless, sent=first + count - 1, touched=now))
         if sent:

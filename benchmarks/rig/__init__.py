@@ -81,7 +81,7 @@ class Rig(ExitStack):
         else:
             worker = ["-m", "celery", "-A", "benchmarks.rig.systems", "worker", "--without-mingle", "--without-gossip"]
             worker += ["-P", self.setup["pool"], "-c", str(self.setup["slots"])]
-            commands = [[*worker, "-n", f"w{number}@bench"] for number in range(self._workers)]
+            commands = [[*worker, "-n", f"w{number}@{self.folder.name}"] for number in range(self._workers)]
         self.workers = [self._python(*command, stdout=subprocess.DEVNULL) for command in commands]
         if self.workers:
             self.ask("single", 200)

@@ -25,9 +25,11 @@ def numbers(count, step=1):
 
 
 def last_effect(jobs):
-    start, stop, deadline = jobs.start, jobs.stop, monotonic() + 900
-    while (start := s.runs.find(b"\0", start, stop)) >= 0:
-        assert monotonic() < deadline, f"job {start} never ran"
+    start, stop, progress = jobs.start, jobs.stop, monotonic()
+    while (missing := s.runs.find(b"\0", start, stop)) >= 0:
+        if missing > start:
+            start, progress = missing, monotonic()
+        assert monotonic() < progress + 90, f"job {start} never ran"
         sleep(0.002 if len(jobs) < 3 else 0.02)
     assert set(s.runs[jobs.start : stop]) == {1}, "a job ran twice"
     return max(s.times[jobs.start : stop])

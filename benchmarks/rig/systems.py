@@ -28,7 +28,8 @@ def dbos():
     from dbos import DBOS
 
     url = "postgresql://{USER}:{PASSWORD}@{HOST}:{PORT}/{NAME}".format(**DATABASE)
-    DBOS(config={"name": "bench", "system_database_url": url, "application_version": "1", "log_level": "ERROR"})
+    config = {"name": "bench", "system_database_url": url, "application_version": "1", "log_level": "ERROR"}
+    DBOS(config={**config, "executor_id": str(os.getpid())})
     step = DBOS.step()(effect)
 
     @DBOS.workflow()

@@ -1,6 +1,11 @@
 """Registers the app."""
 
+from importlib.resources import files
+from typing import Any
+
 from django.apps import AppConfig
+from django.db import connections
+from django.db.models.signals import post_migrate
 
 from . import checks  # noqa: F401
 
@@ -10,3 +15,14 @@ class IdemConfig(AppConfig):
     label = "celery_idem"
     verbose_name = "Celery jobs"
     default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        post_migrate.connect(_install_commit, sender=self)
+
+
+def _install_commit(using: str, **_: Any) -> None:
+    """Not a migration, since test databases are often made without running any."""
+    connection = connections[using]
+    if connection.vendor == "postgresql" and "celery_idem_job" in connection.introspection.table_names():
+        with connection.cursor() as cursor:
+            cursor.execute(files("celery_idem.django").joinpath("commit.sql").read_text())

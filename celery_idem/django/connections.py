@@ -16,7 +16,6 @@ from ..errors import StoreBusy, StoreUnavailable
 T = TypeVar("T")
 Statement = tuple[str, Sequence[Any]]
 POOL = 8
-_LOCK_TIMEOUT = "SET LOCAL lock_timeout=400"
 # Lock timeouts and deadlocks: PostgreSQL's states, MariaDB's numbers, SQLite's text.
 _BUSY = {"55P03", "40P01", "40001", 1205, 1213, "database is locked", "database table is locked"}
 
@@ -29,11 +28,8 @@ class Result(NamedTuple):
 class Session:
     """One connection. Its statements for beginning and ending make a savepoint if it is `nested`."""
 
-    guard: Sequence[Statement] = ()  # What a lone statement needs before it to stand for a transaction.
-
     def __init__(self, wrapper: Any, cursor: Any, lease: float, nested: bool) -> None:
-        self.wrapper, self._cursor = wrapper, cursor
-        self.brief = not nested and wrapper.vendor != "postgresql"  # Whether a lone statement can.
+        self.wrapper, self._cursor, self.nested = wrapper, cursor, nested
         begin, commit, rollback = ["BEGIN IMMEDIATE" if wrapper.vendor == "sqlite" else "BEGIN"], "COMMIT", ["ROLLBACK"]
         if nested:
             begin, commit = ["SAVEPOINT idem"], "RELEASE SAVEPOINT idem"
@@ -41,7 +37,7 @@ class Session:
         elif wrapper.vendor == "postgresql":
             # LOCAL, since PgBouncer would hand a session's settings to other clients. The second ends the
             # transaction of a process that was stopped while it held locks.
-            begin += [_LOCK_TIMEOUT, f"SET LOCAL idle_in_transaction_session_timeout={lease * 1000:.0f}"]
+            begin += ["SET LOCAL lock_timeout=400", f"SET LOCAL idle_in_transaction_session_timeout={lease * 1000:.0f}"]
         self.begin, self.commit, self.rollback = ([(sql, ()) for sql in some] for some in (begin, [commit], rollback))
 
     def run(self, statements: Sequence[Statement]) -> list[Result]:
@@ -51,14 +47,22 @@ class Session:
             results.append(Result(cursor.rowcount, cursor.fetchall() if cursor.description else ()))
         return results
 
+    def query(self, statements: Sequence[Statement]) -> list[Result]:
+        """Run statements that are meant to walk an index."""
+        return self.run(statements)
+
 
 class PsycopgSession(Session):
     """Sends its statements in one round trip, with libpq quoting the values: psycopg's own is much slower."""
 
     def __init__(self, wrapper: Any, cursor: Any, lease: float, nested: bool) -> None:
         super().__init__(wrapper, cursor, lease, nested)
-        self.brief, self.guard = not nested, [(_LOCK_TIMEOUT, ())]
         self._quote = wrapper.Database.pq.Escaping(wrapper.connection.pgconn).escape_literal
+
+    def query(self, statements: Sequence[Statement]) -> list[Result]:
+        # A shelf can grow a thousandfold between two ANALYZEs, and the planner would then sort it for every page.
+        steer = [] if self.nested else [(f"SET LOCAL {name}=off", ()) for name in ("enable_sort", "jit")]
+        return self.run([*steer, *statements])[len(steer) :]
 
     def _literal(self, value: str | int) -> bytes:
         if not isinstance(value, str):

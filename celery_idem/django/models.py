@@ -13,7 +13,8 @@ class ExactField(models.CharField):
 
     def db_type(self, connection: Any) -> str:
         collation = {"mysql": " CHARACTER SET ascii COLLATE ascii_bin", "postgresql": ' COLLATE "C"'}
-        return f"varchar({self.max_length}){collation.get(connection.vendor, '')}"
+        # Spelled out, or Django would give each primary key a second index on PostgreSQL, for LIKE.
+        return f"character varying({self.max_length}){collation.get(connection.vendor, '')}"
 
 
 class DataField(models.TextField):
@@ -53,7 +54,8 @@ class Part(models.Model):
     data = DataField()
 
     class Meta:
-        indexes = [models.Index(fields=["owner", "tag", "place"], name="celery_idem_part_tag")]
+        # With the tag first, no planner can prefer this index for finding one part by name.
+        indexes = [models.Index(fields=["tag", "owner", "place"], name="celery_idem_part_tag")]
         default_permissions = ()
 
 

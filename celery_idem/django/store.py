@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any, TypeVar
 
 from django.db import connections
+from msgspec import json
 from msgspec.structs import astuple, replace
 
 from ..errors import ConfigError
 from ..keys import digest
-from ..record import Phase
+from ..record import Phase, encode
 from ..stores import DROP_STEP, KEEP_DUE, NEVER, Change, Claim, Counts, Hint, Part, Reply, Row, Store, Write
 from .connections import Pool, Session, Statement, callers_session
 
@@ -50,31 +51,54 @@ class SqlStore(Store):
     def _query(self, sql: str, *params: Any) -> Sequence[Any]:
         return self._use(lambda session: session.run([(sql, params)])[0].rows)
 
+    def _in_order(self, *statements: Statement) -> list[Sequence[Any]]:
+        return [result.rows for result in self._use(lambda session: session.query(statements))]
+
     def commit(self, change: Change) -> Reply:
+        # In one order everywhere, and rows that have members last, so that commits rarely deadlock.
+        writes = sorted(change.writes, key=lambda write: (not write.version, any(write.add), write.id))
+        change = replace(change, writes=writes, checks=sorted(change.checks), counts=sorted(change.counts))
         return self._use(partial(self._commit, change))
 
     def _commit(self, change: Change, session: Session) -> Reply:
-        guarded = list(self._guarded(change))
-        later = [*self._parts(change), *self._counts(change)]
-        if session.brief and len(guarded) == len(change.writes) == 1 and not (later or change.claim):
-            # One statement is a transaction already.
-            if session.run([*session.guard, guarded[0][0]])[-1].changed:
-                return Reply()
+        claim, since = change.claim, 0
+        if claim:
+            # PostgreSQL's index keeps claimed rows until a vacuum. Going on from the last claim steps over them,
+            # and starting afresh now and then finds rows whose commit came late.
+            since, expires = self._last_claimed.get(claim.shelf, (0, 0))
+            if time.monotonic() > expires:
+                since, expires = 0, time.monotonic() + 0.25
+        # Many rows go in faster together than in the function's loop.
+        at_once = self._vendor == "postgresql" and not session.nested and len(change.writes) < 20
+        reply = self._by_function(change, since, session) if at_once else self._by_statements(change, since, session)
+        if claim and (row := reply.claimed):
+            self._last_claimed[claim.shelf] = row.due, expires
+            row.version, row.shelf, row.due, row.token = change.version, claim.to, claim.until, claim.token
+        return reply
+
+    def _by_function(self, change: Change, since: int, session: Session) -> Reply:
+        text = session.run([("SELECT celery_idem_commit_1(%s,%s)::text", (encode(change), since))])[0].rows[0][0]
+        if text is None:
             return self._conflicts(change, session, [])
-        first = [statement for statement, _ in guarded] + ([self._first(change.claim, True)] if change.claim else [])
+        claimed, drained = json.decode(text)
+        return Reply(drained=drained, claimed=claimed and _row(claimed))
+
+    def _by_statements(self, change: Change, since: int, session: Session) -> Reply:
+        guarded, claim = list(self._guarded(change)), change.claim
+        later = [*self._parts(change), *self._counts(change)]
+        if not session.nested and len(guarded) == len(change.writes) == 1 and not (later or claim):
+            # One statement is a transaction already.
+            return Reply() if session.run([guarded[0][0]])[0].changed else self._conflicts(change, session, [])
+        first = [statement for statement, _ in guarded] + ([self._first(claim, since)] if claim else [])
         results = session.run([*session.begin, *first])[len(session.begin) :]
         for (_, expected), result in zip(guarded, results, strict=False):
             if expected != (result.changed if isinstance(expected, int) else [row[0] for row in result.rows]):
                 return self._conflicts(change, session, session.rollback)
         reply = Reply()
-        if claim := change.claim:
-            found = results[-1].rows or session.run([self._first(claim, False)])[0].rows
-            if found:
-                row = reply.claimed = _row(found[0])
-                self._last_claimed[claim.shelf] = row.due, self._last_claimed.get(claim.shelf, (0, 0))[1]
-                row.version, row.shelf, row.due, row.token = (change.version, claim.to, claim.until, claim.token)
-                sql = f"UPDATE {JOB} SET version=%s,shelf=%s,due=%s,token=%s WHERE id=%s"
-                later.insert(0, (sql, (row.version, row.shelf, row.due, row.token, row.id)))
+        if claim and (found := results[-1].rows or (since and session.run([self._first(claim, 0)])[0].rows)):
+            reply.claimed = _row(found[0])
+            sql = f"UPDATE {JOB} SET version=%s,shelf=%s,due=%s,token=%s WHERE id=%s"
+            later.insert(0, (sql, (change.version, claim.to, claim.until, claim.token, reply.claimed.id)))
         # Counts go last: a flow's row is the one that workers contend for.
         if settled := [id for id, add in change.counts if add.open < 0]:
             later.append((f"SELECT id FROM {JOB} WHERE pending=0 AND id IN ({_marks(settled)})", settled))
@@ -85,14 +109,13 @@ class SqlStore(Store):
 
     def _guarded(self, change: Change) -> Iterator[tuple[Statement, int | list[str]]]:
         """The statements that can conflict, each with the count or the versions that it must find."""
-        new = sorted((write for write in change.writes if not write.version), key=lambda write: write.id)
-        # In one order everywhere, and rows that have members last, so that commits rarely deadlock.
-        for write in sorted((w for w in change.writes if w.version), key=lambda w: (any(w.add), w.id)):
-            yield _update(write, change.version), 1
+        yield from ((_update(write, change.version), 1) for write in change.writes if write.version)
+        new = [(w.id, change.version, w.shelf, w.due, w.token, *w.add, w.data) for w in change.writes if not w.version]
         insert = f"INTO {JOB} ({ROW}) VALUES %s"
-        insert = f"INSERT IGNORE {insert}" if self._mysql else f"INSERT {insert} ON CONFLICT DO NOTHING"
-        yield from _in_lots(insert, [(w.id, change.version, w.shelf, w.due, w.token, *w.add, w.data) for w in new])
-        for id, version in sorted(change.checks):  # One by one, or MariaDB may lock its way through a small table.
+        yield from _in_lots(
+            f"INSERT IGNORE {insert}" if self._mysql else f"INSERT {insert} ON CONFLICT DO NOTHING", new
+        )
+        for id, version in change.checks:  # One by one, or MariaDB may lock its way through a small table.
             sql = f"SELECT version FROM {JOB} WHERE id=%s{self._lock if version else ''}"
             yield (sql, (id,)), [version] if version else []
 
@@ -100,21 +123,16 @@ class SqlStore(Store):
         expected = {write.id: (write.version, write.was_due) for write in change.writes}
         expected.update({id: (version, 0) for id, version in change.checks})
         sql, ids = _read(list(expected))
-        if self._mysql and not session.brief:
+        if self._mysql and session.nested:
             # In a caller's REPEATABLE READ, a plain read would show the old rows for ever.
             sql += " LOCK IN SHARE MODE"
         rows = {row[0]: _row(row) for row in session.run([*before, (sql, ids)])[-1].rows}
         found = {id: (row.version, expected[id][1] and row.due) for id, row in rows.items()}
         return Reply(conflicts={id: rows.get(id) for id in expected if found.get(id, ("", 0)) != expected[id]})
 
-    def _first(self, claim: Claim, onward: bool) -> Statement:
-        # PostgreSQL's index keeps claimed rows until a vacuum. Going on from the last claim steps over them,
-        # and starting afresh now and then finds rows whose commit came late.
-        start, expires = self._last_claimed.get(claim.shelf, (0, 0))
-        if not onward or time.monotonic() > expires:
-            start, self._last_claimed[claim.shelf] = 0, (0, time.monotonic() + 0.25)
+    def _first(self, claim: Claim, since: int) -> Statement:
         sql = f"SELECT {ROW} FROM {JOB} WHERE shelf=%s AND due>=%s AND NOT EXISTS (SELECT 1 FROM {JOB} p WHERE p.id=%s)"
-        return f"{sql} ORDER BY due LIMIT 1{self._skip}", (claim.shelf, start, claim.unless)
+        return f"{sql} ORDER BY due LIMIT 1{self._skip}", (claim.shelf, since, claim.unless)
 
     def _upsert(self, table: str, key: str, values: dict[str, str]) -> str:
         """An INSERT that updates a row that is there. In `values`, NEW and OLD are the two sides of a column."""
@@ -136,7 +154,7 @@ class SqlStore(Store):
             yield f"DELETE FROM {PART} WHERE owner=%s AND name IN ({some})", (owner, owner)
 
     def _counts(self, change: Change) -> Iterator[Statement]:
-        for id, add in sorted(change.counts):
+        for id, add in change.counts:
             sets = _additions(add)
             if add.open < 0:  # First, since MariaDB's later assignments see the earlier ones.
                 drained = f"CASE WHEN pending={-add.open:d} THEN"
@@ -167,10 +185,10 @@ class SqlStore(Store):
             f"ORDER BY due LIMIT %s) a) b LEFT JOIN {HINT} h ON h.shelf=%s"
         )
         statements += [(report, (new.shelf, new.unless, cap, new.shelf)) for new in news]
-        results = self._use(lambda session: session.run(statements))[-len(news) :]
+        results = self._in_order(*statements)[-len(news) :]
         return [
-            Hint(new.shelf, new.unless, *(value or 0 for value in result.rows[0]))
-            for new, result in zip(news, results, strict=False)
+            Hint(new.shelf, new.unless, *(value or 0 for value in rows[0]))
+            for new, rows in zip(news, results, strict=False)
         ]
 
     def time(self) -> int:
@@ -189,15 +207,12 @@ class SqlStore(Store):
         # One probe of the index for each shelf: MariaDB plans this by itself, and the others have to be told.
         if self._mysql:
             return dict(self._query(f"SELECT shelf,MIN(due) FROM {JOB} FORCE INDEX ({JOB}_shelf) GROUP BY shelf"))
-        return {
-            shelf: due
-            for shelf, due in self._query(
-                f"WITH RECURSIVE s(name) AS (SELECT MIN(shelf) FROM {JOB} UNION ALL "
-                f"SELECT (SELECT MIN(shelf) FROM {JOB} WHERE shelf>s.name) FROM s WHERE s.name IS NOT NULL) "
-                f"SELECT name,(SELECT due FROM {JOB} WHERE shelf=s.name ORDER BY due LIMIT 1) FROM s"
-            )
-            if due is not None
-        }
+        sql = (
+            f"WITH RECURSIVE s(name) AS (SELECT (SELECT shelf FROM {JOB} ORDER BY shelf LIMIT 1) UNION ALL "
+            f"SELECT (SELECT shelf FROM {JOB} WHERE shelf>s.name ORDER BY shelf LIMIT 1) FROM s "
+            f"WHERE s.name IS NOT NULL) SELECT name,(SELECT due FROM {JOB} WHERE shelf=s.name ORDER BY due LIMIT 1) FROM s"
+        )
+        return {shelf: due for shelf, due in self._in_order((sql, ()))[0] if due is not None}
 
     def page(self, shelf: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
         beyond, within, order = ("<", ">=", " DESC") if end < start[0] else (">", "<=", "")
@@ -206,12 +221,12 @@ class SqlStore(Store):
         if self._mysql:
             after, values = f"(due{beyond}%s OR due=%s AND id{beyond}%s)", [start[0], *start]
         sql = f"SELECT {ROW} FROM {JOB} WHERE shelf=%s AND {after} AND due{within}%s ORDER BY due{order},id{order}"
-        return list(map(_row, self._query(f"{sql} LIMIT %s", shelf, *values, end, limit)))
+        return list(map(_row, self._in_order((f"{sql} LIMIT %s", (shelf, *values, end, limit)))[0]))
 
     def count(self, spans: Sequence[tuple[str, int, int]], cap: int | None = None) -> list[int]:
         sql = f"SELECT due FROM {JOB} WHERE shelf=%s AND due>=%s AND due<%s"
         sql = f"SELECT COUNT(*) FROM ({sql}{f' ORDER BY due LIMIT {cap:d}' if cap else ''}) a"
-        return [result.rows[0][0] for result in self._use(lambda session: session.run([(sql, s) for s in spans]))]
+        return [rows[0][0] for rows in self._in_order(*((sql, span) for span in spans))]
 
     def parts(self, owner: str, names: Sequence[str]) -> dict[str, Part]:
         sql = f"SELECT owner,name,tag,place,data FROM {PART} WHERE owner=%s AND name IN ({_marks(names)})"
@@ -219,7 +234,7 @@ class SqlStore(Store):
 
     def tagged(self, owner: str, tag: str, after: int, limit: int) -> list[Part]:
         sql = f"SELECT owner,name,tag,place,data FROM {PART} WHERE owner=%s AND tag=%s AND place>%s"
-        return self._whole(self._query(f"{sql} ORDER BY place LIMIT %s", owner, tag, after, limit))
+        return self._whole(self._in_order((f"{sql} ORDER BY place LIMIT %s", (owner, tag, after, limit)))[0])
 
     def _whole(self, rows: Sequence[Any]) -> list[Part]:
         parts = [Part(*row) for row in rows]

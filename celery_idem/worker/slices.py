@@ -92,8 +92,6 @@ class Slice:
     def run(self) -> None:
         engine, wake = self._engine, self._wake
         began, resends = monotonic(), engine.store.resends
-        # Unless the lane is emptied first, other slots are called in while this one works.
-        engine.waker.poke(self._lane, seen=wake["number"], after=GAP)
         with engine.leases.hold(self._token):
             try:
                 self._work()
@@ -111,6 +109,8 @@ class Slice:
 
     def _work(self) -> None:
         job, cached = self._from_lane(self._engine.transact(self._claim))
+        # Unless the lane is emptied first, other slots are called in while this one works.
+        self._engine.waker.poke(self._lane, seen=self._wake["number"], after=GAP)
         while job:
             self._followed, self._asked = "", False
             run = run_claimed(

@@ -72,7 +72,7 @@ class Migration(migrations.Migration):
             ],
             options={
                 "default_permissions": (),
-                "indexes": [models.Index(fields=["owner", "tag", "place"], name="celery_idem_part_tag")],
+                "indexes": [models.Index(fields=["tag", "owner", "place"], name="celery_idem_part_tag")],
             },
         ),
     ]

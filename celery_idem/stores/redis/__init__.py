@@ -7,6 +7,7 @@ from hashlib import sha1
 from importlib.resources import files
 from typing import Any
 
+from hiredis import pack_command
 from msgspec.msgpack import encode
 from redis import RedisCluster
 from redis.exceptions import NoScriptError, RedisClusterException, RedisError, TimeoutError
@@ -51,7 +52,7 @@ class RedisStore(Store):
         except IndexError:
             connection = client.connection_pool.get_connection()
         try:
-            connection.send_command(*command)
+            connection.send_packed_command([pack_command(command)])
             return connection.read_response()
         except BaseException:
             connection.disconnect()

@@ -73,6 +73,14 @@ def _next_step(tx: Txn, chain: Record, previous: Member | None, was: str) -> Non
     chain.forced = chain.forced and chain.reached > position + 1
 
 
+def turn_back(tx: Txn, chain: Record, error: Failure) -> None:
+    """The chain cannot go on for a reason of its own. Have the next commit begin to undo its steps."""
+    if chain.awaiting and (part := tx.part(chain, str(chain.cursor))) and part.tag == SUCCESS:
+        chain.cursor, chain.awaiting = chain.cursor + 1, False
+    chain.error, chain.undoing, chain.resuming = error, chain.cursor, None
+    members.hurry(tx, chain)
+
+
 def _unwind(tx: Txn, chain: Record) -> None:
     """Take one step towards a chain's failure: undo the last step that needs it, or end."""
     assert chain.undoing is not None
@@ -130,8 +138,10 @@ def _close_key(tx: Txn, step: Member, job: Record | None, undo: Order) -> None:
 
 
 def _cause(tx: Txn, chain: Record) -> Failure:
-    if chain.revoked or not chain.awaiting:
+    if chain.revoked:
         return members.revocation(chain)
+    if not chain.awaiting:
+        return chain.error or members.revocation(chain)
     return members.error_of(members.member(tx, chain, chain.cursor))
 
 

@@ -90,6 +90,14 @@ def fire(tx: Txn, flow: Record, name: str) -> None:
         deliver(tx, bound(tx, flow.hooks[name], encode(flow.status), digest(flow.run, name)))
 
 
+def can_fire(tx: Txn, flow: Record, name: str) -> bool:
+    """Whether a callback can be made here, for a caller that must not raise. It may be what the flow is stuck on."""
+    try:
+        return bool(flow.hooks and bound(tx, flow.hooks[name], encode(flow.status), digest(flow.run, name)))
+    except Exception:
+        return False
+
+
 def deliver(tx: Txn, order: Order) -> None:
     """Submit an order whose sender can no longer be told of an error: that becomes a failed job instead."""
     try:

@@ -92,10 +92,10 @@ def finish(tx: Txn, claimed: Record, outcome: Outcome) -> bool:
     """Record a run's outcome, unless its lease was lost."""
     job = holding(tx, claimed)
     if not job:
-        return False
+        return _is_recorded(tx, claimed, outcome)
     job.crashes = 0
     if outcome.counts:
-        _note_attempt(tx, job, outcome.error, outcome.took, outcome.worker)
+        note_attempt(tx, job, outcome.error, outcome.took, outcome.worker)
     if outcome.no_effect:
         job.effect = nonce()
     if outcome.phase is Phase.SUCCEEDED:
@@ -114,13 +114,24 @@ def finish(tx: Txn, claimed: Record, outcome: Outcome) -> bool:
     return True
 
 
+def _is_recorded(tx: Txn, claimed: Record, outcome: Outcome) -> bool:
+    """The lease was ended by this very outcome, in a commit whose reply was lost."""
+    job = tx.get(claimed.id)
+    if not job or job.run != claimed.run or not outcome.worker:
+        return False
+    # Had the lease been taken away, the next attempt in the history would be a crash, which names no worker.
+    earlier = {attempt.ended for attempt in claimed.history}
+    own = next((attempt for attempt in job.history if attempt.ended not in earlier), None)
+    return bool(own and (own.took, own.worker, str(own.error)) == (outcome.took, outcome.worker, str(outcome.error)))
+
+
 def crash(tx: Txn, job: Record, error: Failure) -> None:
     """The lease's holder is gone."""
     if job.kind is Kind.BATCH:
         jobs.park(tx, job)
         return
     job.crashes += 1
-    _note_attempt(tx, job, error, 0, "")
+    note_attempt(tx, job, error)
     if job.fragile or job.crashes >= CRASHES:
         cause = "was interrupted" if job.fragile else f"lost its process {CRASHES} times running"
         jobs.fail(tx, job, Failure.of(OutcomeUnknown, f"{job} {cause}: {error.message} Resolve or retry it."))
@@ -160,7 +171,7 @@ def _replace(tx: Txn, job: Record, order: Order | None) -> None:
     jobs.park(tx, job)
 
 
-def _note_attempt(tx: Txn, job: Record, error: Failure | None, took: int, worker: str) -> None:
+def note_attempt(tx: Txn, job: Record, error: Failure | None, took: int = 0, worker: str = "") -> None:
     history = job.history[1 - HISTORY :]
     if error and history and (last := history[-1].error) and last.traceback == error.traceback:
         history = (*history[:-1], replace(history[-1], error=replace(last, traceback="")))

@@ -3,15 +3,18 @@
 from collections.abc import Callable
 
 from celery.exceptions import SoftTimeLimitExceeded, WorkerLostError
+from msgspec import DecodeError, ValidationError
 
-from ..errors import StoreUnavailable
+from ..errors import DamagedRecord, StoreUnavailable
 from ..record import ENDED, FOREVER, SECOND, Failure, Kind, Phase, Record
 from ..stores import NEVER
-from . import chains, gates, groups, jobs, runs, waiters
-from .txn import Txn
+from . import chains, gates, groups, jobs, members, runs, waiters
+from .txn import Moved, Txn
 
 BUDGET = 1000  # Records written in one commit, after which flows wait for the next.
 PUT_OFF = SECOND
+TRIES = 10  # Of an advance that raises. The wait doubles, so they take about eight minutes.
+_DAMAGE = (DamagedRecord, Moved, DecodeError, ValidationError)  # No wait mends these.
 
 
 def _empty_trash(tx: Txn, trash: Record) -> None:
@@ -40,7 +43,7 @@ class Stuck(Exception):
 
 
 def advance_stirred(tx: Txn, stuck: dict[str, Failure | None]) -> None:
-    """`stuck` holds flows that cannot be advanced: with an error they fail, without they wait for another worker."""
+    """`stuck` holds flows that cannot be advanced: with their error, or None if another worker can do it."""
     while tx.stirred:
         id = next(iter(tx.stirred))
         del tx.stirred[id]
@@ -51,18 +54,48 @@ def advance_stirred(tx: Txn, stuck: dict[str, Failure | None]) -> None:
             continue
         if failure := stuck.get(id):
             tx.check(id)
-            jobs.fail(tx, flow, failure)
-        elif id in stuck or len(tx.saved) > BUDGET:
-            if not flow.token:
-                flow.due = tx.now + (PUT_OFF if id in stuck else 0)
-                tx.save(flow)
+            _stumble(tx, flow, failure)
+        elif id in stuck:
+            _put_off(tx, flow, tx.now + PUT_OFF)
+        elif len(tx.saved) > BUDGET:
+            _put_off(tx, flow, tx.now)
         else:
+            if flow.kind is not Kind.RELAY:  # Whose count is also of the runs that it has lost.
+                flow.crashes = 0
             try:
                 _ADVANCE[flow.kind](tx, flow)
             except (StoreUnavailable, SoftTimeLimitExceeded):
                 raise
             except Exception as error:
                 raise Stuck(flow) from error
+
+
+def _put_off(tx: Txn, flow: Record, until: int) -> None:
+    if not flow.token:  # A batch is advanced when its producer lets go.
+        flow.due = until
+        tx.save(flow)
+
+
+def _stumble(tx: Txn, flow: Record, error: Failure) -> None:
+    """An advance raised. The cause may pass, so the flow gives up only on damage or after many tries."""
+    # However many members stir it during a wait, that is one try.
+    if not flow.crashes or _next_try(flow) <= tx.now:
+        flow.crashes = min(flow.crashes + 1, TRIES)
+        runs.note_attempt(tx, flow, error)
+    hopeless = flow.crashes == TRIES or any(map(error.is_a, _DAMAGE))
+    if not hopeless or flow.phase is Phase.UPKEEP:  # A gate that failed would hold its line for ever.
+        _put_off(tx, flow, _next_try(flow))
+    elif flow.kind is Kind.CHAIN and flow.undos and flow.undoing is None and not flow.counts.open:
+        chains.turn_back(tx, flow, error)
+    else:
+        if members.can_fire(tx, flow, "on_failure"):
+            members.fire(tx, flow, "on_failure")
+        flow.crashes = 0
+        jobs.fail(tx, flow, error)
+
+
+def _next_try(flow: Record) -> int:
+    return flow.history[-1].ended + (PUT_OFF << (flow.crashes - 1))
 
 
 def due_at(phase: Phase, due: int, keep: int) -> int:

@@ -17,27 +17,25 @@ from .machine import actions
 from .machine.txn import TAGS, Moved, Txn, list_parts, unstash
 from .record import (
     ENDED,
+    ENDINGS,
     FAILURE,
     PENDING,
     RETRY,
-    REVOKED,
     STARTED,
     STATES,
-    SUCCESS,
     BatchStatus,
     Kind,
-    Lane,
     Member,
     Order,
     Phase,
     Record,
+    check_state,
     load_member,
 )
 from .worker.eager import eagerly
 
 R = TypeVar("R")
 PAGE = 200
-_PHASES = {SUCCESS: Phase.SUCCEEDED, FAILURE: Phase.FAILED, REVOKED: Phase.CANCELLED}
 
 
 class Job(Generic[R]):
@@ -194,21 +192,20 @@ class Job(Generic[R]):
 
     def members(self, state: str | None = None) -> Iterator["Job[Any]"]:
         """A flow's members in order, read a page at a time. Those of a chain appear as they are sent."""
-        if state not in (None, *STATES.values()):
-            raise ValueError(f"{state!r} is not a state; there are {', '.join(dict.fromkeys(STATES.values()))}")
+        check_state(state)
         return self._members(self._read(), state)
 
     def _members(self, flow: Record, state: str | None) -> Iterator["Job[Any]"]:
-        tags = TAGS if state is None else [state if state in _PHASES else PENDING]
+        tags = TAGS if state is None else [state if state in ENDINGS else PENDING]
         store, after = self._engine.store, -1
         while flow.run and (parts := list_parts(store, flow, tags, after, PAGE)):
             after = parts[-1].position
             found = [load_member(part.data) for part in parts]
-            rows = store.read([member.tail or member.job for member in found])
+            rows = store.read([member.awaited for member in found])
             for member in found:
-                row = rows.get(member.tail or member.job)
+                row = rows.get(member.awaited)
                 job = _Member(self._engine, member, Record.load(row) if row else None)
-                if state is None or state in _PHASES or job.snapshot.state == state:
+                if state is None or state in ENDINGS or job.snapshot.state == state:
                     yield job
 
     def retry(self) -> bool:
@@ -251,7 +248,7 @@ class _Member(Job[Any]):
     def __init__(self, engine: Engine, member: Member, record: Record | None) -> None:
         self._member = member
         super().__init__(engine, member.job, self._as_remembered(record))
-        self._id = member.tail or member.job
+        self._id = member.awaited
 
     def _subject(self, record: Record) -> Record:
         return (self._engine.read(self._member.job) if self._member.tail else None) or record
@@ -260,8 +257,7 @@ class _Member(Job[Any]):
         member = self._member
         if record and (member.state == PENDING or member.tail or record.run == member.run):
             return record
-        lane = record.lane if record else str(Lane(member.task))
-        kept = Record(id=member.job, lane=lane, phase=_PHASES.get(member.state, Phase.READY), due=member.ended)
+        kept = member.stand_in(record)
         kept.result, kept.error = member.result, member.error
         if record:
             kept.args, kept.names, kept.run = record.args, record.names, record.run

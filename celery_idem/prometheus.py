@@ -6,7 +6,8 @@ from celery import Celery
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from .engine import Engine, log
+from .background import log
+from .engine import Engine
 from .errors import StoreUnavailable
 from .record import ENDED, SECOND, STATES, Phase, Shelf
 from .reports.overview import Overview, lane_of

@@ -6,17 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
-from itertools import islice
 from typing import Any
 
 from celery import Celery
+from celery.utils.functional import chunks
 
 from .engine import Engine
 from .errors import InProgress, to_seconds
 from .job import Job
 from .machine import actions
 from .machine.txn import Txn
-from .record import ENDED, SECOND, STATES, Lane, Phase, Record, Shelf
+from .record import ENDED, SECOND, STATES, Lane, Phase, Record, Shelf, check_state
 from .stores import NEVER
 from .worker.eager import eagerly
 
@@ -107,18 +107,14 @@ class Selection:
 
     def steps(self, action: Callable[[Txn, Record], bool]) -> Iterator[tuple[int, Cursor | None]]:
         """Act on a page at a time. Yields how many jobs changed and, if it can be left here, where to go on."""
-        for page in self._pages():
+        for page in chunks(self.scan(), PAGE):
             yield self._apply(action, page), cursor(page[-1])
         # A waiting job may have slipped past by moving to another shelf, which matters if it was to be stopped.
         stragglers = replace(self, before=TOP, phases=self.phases - ENDED)
         for _ in range(PASSES if action in (actions.revoke, actions.forget) else 0):
-            if not (changed := sum(stragglers._apply(action, page) for page in stragglers._pages())):
+            if not (changed := sum(stragglers._apply(action, page) for page in chunks(stragglers.scan(), PAGE))):
                 return
             yield changed, None
-
-    def _pages(self) -> Iterator[list[Record]]:
-        records = self.scan()
-        return iter(lambda: list(islice(records, PAGE)), [])
 
     def _apply(self, action: Callable[[Txn, Record], bool], page: Sequence[Record]) -> int:
         def decide(tx: Txn) -> int:
@@ -149,8 +145,7 @@ def find_jobs(
 ) -> Selection:
     """Select jobs by task (or a name or glob), state, queue, the class of a failure, and time."""
     engine = Engine.of(app or getattr(task, "app", None))
-    if state is not None and state not in STATES.values():
-        raise ValueError(f"{state!r} is not a state; there are {', '.join(dict.fromkeys(STATES.values()))}")
+    check_state(state)
     if isinstance(since, datetime):
         start = round(since.timestamp() * SECOND)
     else:

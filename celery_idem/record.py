@@ -3,8 +3,9 @@
 import enum
 import json
 import re
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import msgspec
 from msgspec import Struct, field
@@ -12,6 +13,8 @@ from msgspec.structs import astuple
 
 from .errors import DamagedRecord, OutcomeUnknown
 from .stores import NEVER, ZERO, Counts, Row
+
+T = TypeVar("T")
 
 FORMAT = "1"
 SECOND = 1_000_000
@@ -51,6 +54,7 @@ STATES = {
 }
 WAITING = frozenset({Phase.READY, Phase.LATER, Phase.BACKOFF, Phase.HELD})
 ENDED = frozenset({Phase.SUCCEEDED, Phase.FAILED, Phase.CANCELLED})
+ENDINGS = {STATES[phase]: phase for phase in ENDED}
 
 
 class Kind(str, enum.Enum):
@@ -178,6 +182,16 @@ class Member(Struct, omit_defaults=True):
     error: Failure | None = None
     tail: str = ""
 
+    @property
+    def awaited(self) -> str:
+        """The id of the record whose end the flow waits for."""
+        return self.tail or self.job
+
+    def stand_in(self, own: "Record | None") -> "Record":
+        """A record for the run that the flow saw, where the job's `own` is pruned or of another run."""
+        lane = own.lane if own else str(Lane(self.task))
+        return Record(id=self.job, lane=lane, phase=ENDINGS.get(self.state, Phase.READY), due=self.ended)
+
 
 class Call(Struct, omit_defaults=True):
     """What an order and its record have in common."""
@@ -277,9 +291,7 @@ class Record(Data):
     def load(cls, row: Row) -> "Record":
         shelf = Shelf.parse(row.shelf)
         try:
-            if not row.data.startswith(FORMAT + "{"):
-                raise msgspec.DecodeError(f"its format is not {FORMAT}, so a newer release may have written it")
-            data, damaged = _decode(row.data[1:]), ""
+            data, damaged = decode_marked(row.data, _decode), ""
         except (msgspec.DecodeError, RecursionError) as error:
             data = Data(error=Failure.of(DamagedRecord, f"Job {row.id} cannot be read: {error}"))
             damaged = row.data or " "
@@ -307,6 +319,10 @@ class Record(Data):
         return self.due % NEVER
 
     @property
+    def busy(self) -> bool:
+        return self.phase is Phase.RUNNING or bool(self.counts.open)
+
+    @property
     def unknown(self) -> bool:
         """It failed, and only a person may run it again."""
         own = self.phase is Phase.FAILED and self.kind is Kind.TASK
@@ -326,6 +342,18 @@ class Record(Data):
 
     def __str__(self) -> str:
         return f"{self.task}[{self.id}]"
+
+
+def check_state(state: str | None) -> None:
+    if state not in (None, *STATES.values()):
+        raise ValueError(f"{state!r} is not a state; there are {', '.join(dict.fromkeys(STATES.values()))}")
+
+
+def decode_marked(text: str, decode: Callable[[str], T]) -> T:
+    """Read text that starts with the number of its format."""
+    if not text.startswith(FORMAT + "{"):
+        raise msgspec.DecodeError(f"its format is not {FORMAT}, so a newer release may have written it")
+    return decode(text[1:])
 
 
 def encode(value: object) -> str:

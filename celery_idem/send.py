@@ -18,7 +18,7 @@ from .job import Job
 from .keys import digest, nonce
 from .machine import groups, jobs, members
 from .machine.txn import Txn
-from .record import FORMAT, Failure, Kind, Lane, Order, encode
+from .record import FORMAT, Failure, Kind, Lane, Order, decode_marked, encode
 from .worker.current import running
 from .worker.eager import eagerly, propagate
 
@@ -169,9 +169,7 @@ class Delivery:
 
 def _read(text: str) -> Entry:
     try:
-        if not text.startswith(FORMAT + "{"):
-            raise msgspec.DecodeError(f"its format is not {FORMAT}, so a newer release may have written it")
-        return _decode(text[1:])
+        return decode_marked(text, _decode)
     except (msgspec.DecodeError, RecursionError) as error:
         return _refused(text, DamagedRecord(f"An entry of the outbox cannot be read: {error}"), ())
 

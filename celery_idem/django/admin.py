@@ -281,12 +281,12 @@ def _count(selection: Selection) -> str:
 
 def _offers(job: Record) -> list[str]:
     """The actions that can change this job."""
-    busy, failed = job.phase is Phase.RUNNING or job.counts.open, job.phase in (Phase.FAILED, Phase.CANCELLED)
+    failed = job.phase in (Phase.FAILED, Phase.CANCELLED)
     offers = {
         "retry": failed or job.counts.failed or job.phase in (Phase.LATER, Phase.BACKOFF),
-        "resolve": job.phase is not Phase.SUCCEEDED and not busy,
+        "resolve": job.phase is not Phase.SUCCEEDED and not job.busy,
         "revoke": job.phase not in (Phase.SUCCEEDED, Phase.CANCELLED) and not job.revoked,
-        "forget": not busy,
+        "forget": not job.busy,
     }
     return [action for action, offered in offers.items() if offered]
 

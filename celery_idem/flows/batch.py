@@ -1,7 +1,7 @@
 """`Batch`: a group that is filled as a stream."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from types import TracebackType
 from typing import Any
 
@@ -116,5 +116,5 @@ class Batch(OpenBatch):
         assert self._block
         block, self._block = self._block, None
         # After an error, the batch is not closed whether or not this goes through. The error matters more.
-        with block, suppress(*([Exception] if error else [])):
+        with block, suppress(Exception) if error else nullcontext():
             self._feed(Feed(self._order, leaves=True, closes=not error))

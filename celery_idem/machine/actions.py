@@ -86,7 +86,7 @@ def forget(tx: Txn, job: Record) -> bool:
 
 
 def _refuse_if_busy(job: Record) -> None:
-    if job.phase is Phase.RUNNING or job.counts.open:
+    if job.busy:
         raise InProgress(f"{job} is still running. Revoke it, and wait until it has ended.")
 
 

@@ -48,7 +48,7 @@ def _resume_open_step(tx: Txn, chain: Record) -> None:
     tx.save(chain)
     if not chain.restart:
         step = members.member(tx, chain, chain.cursor)
-        if (flow := tx.get(step.tail or step.job)) and flow.phase is Phase.PARKED:
+        if (flow := tx.get(step.awaited)) and flow.phase is Phase.PARKED:
             jobs.resume(tx, flow, chain.forced)
 
 

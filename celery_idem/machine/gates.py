@@ -89,7 +89,10 @@ def advance(tx: Txn, gate: Record) -> None:
     lapses = [lapse for lapse in places.values() if lapse]
     if not _held(tx, gate):
         # Either way, the commit fails if someone has joined the line meanwhile.
-        tx.delete(_line_id(gate.id)) if tx.get(_line_id(gate.id)) else tx.check(_line_id(gate.id))
+        if line := tx.get(_line_id(gate.id)):
+            tx.delete(line.id)
+        else:
+            tx.check(_line_id(gate.id))
         gate.due = NEVER if places else gate.next_start
         if gate.due <= tx.now:
             tx.delete(gate.id)

@@ -241,7 +241,7 @@ def reopen(tx: Txn, job: Record) -> None:
 def _failed_part(tx: Txn, flow: Record, waiter: Waiter, job: Record) -> Part | None:
     part = tx.part(flow, waiter.name)
     member = part and load_member(part.data)
-    return part if member and (member.tail or member.job) == job.id and member.state not in (PENDING, SUCCESS) else None
+    return part if member and member.awaited == job.id and member.state not in (PENDING, SUCCESS) else None
 
 
 def wait_for(tx: Txn, flow: Record, order: Order, name: str, position: int, was: str = "") -> None:
@@ -341,7 +341,10 @@ def run_again(tx: Txn, job: Record, order: Order, waiters: list[Waiter]) -> Reco
         job.undoer = waiters[0] if len(waiters) == 1 and waiters[0].undoable and not sent else None
     job.sent = job.sent or sent
     job.waiters += tuple(replace(waiter, next_run=False) for waiter in waiters)
-    (revive if failed else start)(tx, job, order)
+    if failed:
+        revive(tx, job, order)
+    else:
+        start(tx, job, order)
     return job
 
 

@@ -55,12 +55,12 @@ def call_off(tx: Txn, flow: Record) -> bool:
     """Revoke the next open members that nobody else wants, and let go of the others. True when all are done."""
     parts = tx.tagged(flow, [PENDING], flow.revoking, STEP) if flow.counts.open else []
     found = [load_member(part.data) for part in parts]
-    tx.load(member.tail or member.job for member in found)
+    tx.load(member.awaited for member in found)
     for part, member in zip(parts, found, strict=True):
         flow.revoking = part.position
         tx.save(flow)
-        job = tx.get(member.tail or member.job)
-        tx.check(member.tail or member.job)
+        job = tx.get(member.awaited)
+        tx.check(member.awaited)
         mine = [w for w in job.waiters if (w.run, w.name) == (flow.run, part.name)] if job else []
         if not job or not mine or mine[0].state != PENDING:
             continue

@@ -155,8 +155,8 @@ def _requeue(tx: Txn, job: Record, error: Failure | None, delay: float, signal: 
     else:
         gates.leave(tx, job)
         due = max(job.borrowed, tx.now + round(delay * SECOND))
-        # A direct call must not use up the attempts of those who queued the job.
-        job.attempts -= bool(job.borrowed and error)
+        if job.borrowed and error:  # A direct call must not use up the attempts of those who queued the job.
+            job.attempts -= 1
         job.error, job.borrowed = error or job.error, 0
         jobs.schedule(tx, job, due, Phase.BACKOFF)
         if error:

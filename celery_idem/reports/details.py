@@ -41,7 +41,6 @@ WIDTH = 10  # Members drawn of one flow.
 NODES = 80  # Beyond this many, nested flows are drawn closed.
 DEPTH = 8
 UNSENT = "UNSENT"
-_PHASES = {SUCCESS: Phase.SUCCEEDED, FAILURE: Phase.FAILED, REVOKED: Phase.CANCELLED}
 
 
 class Line(Struct):
@@ -100,7 +99,7 @@ def line(engine: Engine, record: Record, shown: Shown | None = None) -> Line:
 def _outline(flow: Record) -> str:
     """What tells flows apart in a list, as they have no arguments."""
     names = [Lane.parse(step.lane).task.removeprefix("celery_idem.") for step in flow.steps if step.lane]
-    return ", ".join(names) or words.jobs(flow.size) * bool(flow.size)
+    return ", ".join(names) or (words.jobs(flow.size) if flow.size else "")
 
 
 def searched(selection: Selection, text: str) -> Selection:
@@ -147,9 +146,9 @@ def _remembered(engine: Engine, parts: Sequence[Part]) -> list[Record]:
         own = Record.load(rows[member.job]) if member.job in rows else None
         if own and (member.state == PENDING or own.run == member.run):
             return own
-        phase = _PHASES.get(member.state, Phase.READY)
-        lane = own.lane if own else str(Lane(member.task))
-        return Record(id=member.job, lane=lane, phase=phase, due=member.ended, version=own.version if own else "")
+        kept = member.stand_in(own)
+        kept.version = own.version if own else ""
+        return kept
 
     found = [load_member(part.data) for part in parts]
     rows = engine.store.read([member.job for member in found])

@@ -78,7 +78,7 @@ def _take(tx: Txn, id: str, token: str, descend: bool) -> tuple[Record | None, l
     job = tx.get(id)
     if job and job.phase is Phase.PARKED and descend:
         members = [load_member(part.data) for part in tx.tagged(job, [PENDING], -1, MEMBERS)]
-        return None, [member.tail or member.job for member in members]
+        return None, [member.awaited for member in members]
     if not job or job.phase not in WAITING or tx.get(gates.pause_id(job.task)):
         return None, []
     if job.kind is not Kind.TASK and job.phase is not Phase.READY:

@@ -35,7 +35,7 @@ def send_on(engine: Engine, relay: Record, events: Events | None, is_eager: bool
         request.delivery_info = {"is_eager": is_eager, "priority": Lane.parse(relay.lane).options.get("priority")}
         if events:
             events.received(request.id, Kind.RELAY.task, (request.task, member.job), {}, vars(request))
-        outcome = (_tell_celery if is_eager else _traced)(engine, relay, member, request)
+        outcome = _tell_celery(engine, member, request) if is_eager else _traced(engine, relay, member, request)
         if events:
             events.outcome(request.id, outcome)
     except StoreUnavailable:
@@ -50,7 +50,7 @@ def send_on(engine: Engine, relay: Record, events: Events | None, is_eager: bool
 
 def _traced(engine: Engine, relay: Record, member: Member, request: Any) -> Outcome:
     def work() -> None:
-        outcomes.append(_tell_celery(engine, relay, member, request))
+        outcomes.append(_tell_celery(engine, member, request))
 
     outcomes: list[Outcome] = []
     headers = codec.loads(relay.headers or "{}")
@@ -62,7 +62,7 @@ def _traced(engine: Engine, relay: Record, member: Member, request: Any) -> Outc
     return outcomes[0]
 
 
-def _tell_celery(engine: Engine, relay: Record, member: Member, request: Any) -> Outcome:
+def _tell_celery(engine: Engine, member: Member, request: Any) -> Outcome:
     task, failure = engine.app.tasks[request.task], error_of(member)
     keep = not request.ignore_result and (not request.is_eager or task.store_eager_result)
     followers: list[tuple[Any, dict[str, Any]]] = [(sig, {}) for sig in request.callbacks or ()]

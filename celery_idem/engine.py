@@ -16,6 +16,7 @@ from celery.exceptions import NotRegistered, SoftTimeLimitExceeded
 from msgspec.structs import replace
 
 from . import codec, orders, signals
+from .background import log
 from .clock import Clock
 from .conf import Settings
 from .errors import ConfigError, StoreBusy, StoreUnavailable
@@ -28,7 +29,6 @@ from .stores import Change, Reply, Store
 from .transactions import Transactions
 from .waker import Waker
 
-log = logging.getLogger("celery_idem")
 T = TypeVar("T")
 
 # While an `atomic` task records itself: the store, on the connection of its transaction.
@@ -63,7 +63,7 @@ class Engine:
         self.store = store or self._open_store()
         self.clock = Clock(self.store.time)
         self.leases = Leases(self.store, self.clock, settings.lease)
-        self.waker = Waker(app, self.store, self.clock, settings.lease, self.tend)
+        self.waker = Waker(app, self.store, self.clock, settings.lease, partial(self.tend, wait=False))
         self.plans = orders.Plans(app, settings)
         # The test fixture replaces these two: how `Job.get` waits, and a moment at which to crash.
         self.sleep: Callable[[float], None] = self._wait
@@ -166,6 +166,7 @@ class Engine:
                 return self._committed(tx, value, change, reply, follow)
             known.update({id: Record.load(row) if row else None for id, row in reply.conflicts.items()})
             unsure.difference_update(reply.conflicts)
+            stuck = {id: why for id, why in stuck.items() if id not in reply.conflicts}
             if tries > 3:
                 time.sleep(jitter(0, min(tries, 50) / 2000))
                 for id in reply.conflicts:
@@ -210,14 +211,16 @@ class Engine:
         if follow and done.unfinished:
             try:
                 self.tend(done.unfinished)
-            except StoreUnavailable as error:
-                log.warning("Leaving a flow to the sweeper: %s", error)
+            except SoftTimeLimitExceeded:
+                raise
+            except Exception as error:
+                log.warning("Leaving a flow to the sweeper: %r", error)
 
-    def tend(self, ids: Sequence[str]) -> None:
+    def tend(self, ids: Sequence[str], wait: bool = True) -> None:
         """Do what is due for these records, and all that follows from it."""
         queue = list(ids)
         while queue:
-            queue += self.transact(partial(upkeep.tend, id=queue.pop()), follow=False).unfinished
+            queue += self.transact(partial(upkeep.tend, id=queue.pop()), wait=wait, follow=False).unfinished
 
     def patiently(self, attempt: Callable[[], T]) -> T:
         """Keep trying through an outage. For work that has been done, and only needs recording."""

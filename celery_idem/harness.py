@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from celery import Celery, current_app
@@ -12,14 +13,12 @@ from .conf import Settings
 from .engine import Engine
 from .errors import to_seconds
 from .internals import offline, patched
-from .machine.txn import Txn
 from .offline import Offline
-from .record import SECOND, Phase, Shelf
-from .stores import Claim, Store
+from .record import SECOND
+from .stores import Store
 from .stores.memory import MemoryStore
-from .waker import place
 from .worker.recovery import recover
-from .worker.slices import run_claimed
+from .worker.slices import claim, run_claimed
 from .worker.sweeper import sweep
 
 ENDLESS = 100_000  # Runs in one `drain()`.
@@ -95,13 +94,9 @@ class Harness:
         raise RuntimeError("This job would never end: call idem.drain(), after idem.advance() if it is not due")
 
     def _run_next(self, lane: str) -> bool:
-        engine, (shelf, pause) = self.engine, place(lane)
-
-        def claim(tx: Txn) -> None:
-            tx.claim = Claim(shelf, str(Shelf(Phase.RUNNING, lane)), token, engine.leases.until(), pause)
-
+        engine = self.engine
         with engine.leases.hold() as token:
-            job = engine.transact(claim).claimed
+            job = engine.transact(partial(claim, lane=lane, token=token)).claimed
             try:
                 if job:
                     run_claimed(engine, job, self._offline.tracer)

@@ -3,6 +3,7 @@
 import heapq
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from math import ceil
 from time import monotonic, sleep
 from typing import Any
@@ -172,6 +173,7 @@ class Waker(Background):
         return True
 
 
+@lru_cache(4096)
 def place(lane: str) -> tuple[str, str]:
     """Where a lane's jobs wait, and the record that pauses it."""
     return str(Shelf(Phase.READY, lane)), pause_id(Lane.parse(lane).task)

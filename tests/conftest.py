@@ -58,6 +58,14 @@ def pytest_unconfigure():
     shutil.rmtree(FOLDER, ignore_errors=True)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Tests of bad input log lone surrogates, which pytest-xdist cannot send between its processes."""
+    report = yield
+    report.sections = [(name, text.encode(errors="backslashreplace").decode()) for name, text in report.sections]
+    return report
+
+
 def pytest_generate_tests(metafunc):
     if "store_name" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("stores")

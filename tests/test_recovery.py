@@ -4,7 +4,7 @@ import pytest
 from celery import signals
 
 from celery_idem import Limit, StoreUnavailable, chain, idempotent_task, step
-from celery_idem.machine import upkeep
+from celery_idem.machine import runs, upkeep
 from celery_idem.stores import Change, Part
 
 from . import ledger
@@ -117,3 +117,17 @@ def test_a_success_whose_reply_is_lost_is_reported_as_a_success(local):
     finally:
         signals.task_success.disconnect(report)
     assert (len(lost), job.result, ledger.values("echo"), reported) == (1, 7, [7], [7])
+
+
+@pytest.mark.stores("memory")
+def test_an_error_in_recording_a_success_is_not_taken_for_the_bodys(local, monkeypatch):
+    job, finish, errors = echo.delay("once"), runs.finish, [KeyError()]
+
+    def spoilt(*args):
+        if errors:
+            raise errors.pop()
+        return finish(*args)
+
+    monkeypatch.setattr(runs, "finish", spoilt)
+    local.drain()
+    assert (job.state, ledger.values("echo"), errors) == ("SUCCESS", ["once"], [])

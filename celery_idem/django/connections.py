@@ -148,6 +148,10 @@ class Pool:
                 _close(self._idle.pop())
 
 
+def marks(values: Sequence[Any]) -> str:
+    return ",".join(["%s"] * len(values))
+
+
 def _close(session: Session) -> None:
     with suppress(Exception):
         session.wrapper.connection.close()

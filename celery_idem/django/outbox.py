@@ -6,7 +6,7 @@ from typing import Any
 from django.db import Error, connections
 
 from ..errors import StoreUnavailable
-from .connections import Pool
+from .connections import Pool, marks
 
 TABLE = "celery_idem_outbox"
 PAGE = 50
@@ -27,18 +27,18 @@ class Outbox:
         return bool(self._run(f"SELECT id FROM {TABLE} WHERE name=%s", (name,)))
 
     def named(self, names: Sequence[str]) -> Page:
-        return self._run(f"SELECT id,entry FROM {TABLE} WHERE name IN ({_marks(names)}) ORDER BY id", names)
+        return self._run(f"SELECT id,entry FROM {TABLE} WHERE name IN ({marks(names)}) ORDER BY id", names)
 
     def oldest(self, but: Sequence[int]) -> Page:
         # Always from the start: a transaction that commits late has entries on both sides of any cursor.
         ids = (0, *but)
-        sql = f"SELECT id,entry FROM {TABLE} WHERE id NOT IN ({_marks(ids)}) ORDER BY id LIMIT {PAGE}"
+        sql = f"SELECT id,entry FROM {TABLE} WHERE id NOT IN ({marks(ids)}) ORDER BY id LIMIT {PAGE}"
         return self._run(sql, ids, apart=True)
 
     def delete(self, ids: Sequence[int], apart: bool) -> None:
         # Given several ids, MariaDB may scan a small table whatever the hints, and wait for every uncommitted entry.
         for some in [[id] for id in ids] if connections[self._alias].vendor == "mysql" else [ids]:
-            self._run(f"DELETE FROM {TABLE} WHERE id IN ({_marks(some)})", some, apart)
+            self._run(f"DELETE FROM {TABLE} WHERE id IN ({marks(some)})", some, apart)
 
     def _run(self, sql: str, params: Sequence[Any], apart: bool = False) -> Sequence[Any]:
         """On the caller's connection if it has one. None is opened for it, as nobody would close that."""
@@ -54,7 +54,3 @@ class Outbox:
 
     def close(self) -> None:
         self._pool.close()
-
-
-def _marks(values: Sequence[Any]) -> str:
-    return ",".join(["%s"] * len(values))

@@ -13,7 +13,7 @@ from ..errors import ConfigError
 from ..keys import digest
 from ..record import Phase, encode
 from ..stores import DROP_STEP, KEEP_DUE, NEVER, Change, Claim, Counts, Hint, Part, Reply, Row, Store, Write
-from .connections import Pool, Session, Statement, callers_session
+from .connections import Pool, Session, Statement, callers_session, marks
 
 T = TypeVar("T")
 JOB, PART, HINT = "celery_idem_job", "celery_idem_part", "celery_idem_hint"
@@ -101,7 +101,7 @@ class SqlStore(Store):
             later.insert(0, (sql, (change.version, claim.to, claim.until, claim.token, reply.claimed.id)))
         # Counts go last: a flow's row is the one that workers contend for.
         if settled := [id for id, add in change.counts if add.open < 0]:
-            later.append((f"SELECT id FROM {JOB} WHERE pending=0 AND id IN ({_marks(settled)})", settled))
+            later.append((f"SELECT id FROM {JOB} WHERE pending=0 AND id IN ({marks(settled)})", settled))
         results = session.run([*later, *session.commit])
         if settled:
             reply.drained = [id for (id,) in results[-1 - len(session.commit)].rows]
@@ -164,12 +164,12 @@ class SqlStore(Store):
     def renew(self, tokens: Sequence[str], until: int) -> None:
         def work(session: Session) -> None:
             # A row that is locked is being ended by its holder, and must not hold the others up.
-            find = f"SELECT id FROM {JOB} WHERE {LEASED} AND token IN ({_marks(tokens)}) AND due<%s"
+            find = f"SELECT id FROM {JOB} WHERE {LEASED} AND token IN ({marks(tokens)}) AND due<%s"
             ids = [id for (id,) in session.run([(find, (*tokens, until))])[0].rows]
             if ids:
-                lock = f"SELECT id FROM {JOB} WHERE id IN ({_marks(ids)}) AND token IN ({_marks(tokens)}){self._skip}"
+                lock = f"SELECT id FROM {JOB} WHERE id IN ({marks(ids)}) AND token IN ({marks(tokens)}){self._skip}"
                 ids = [id for (id,) in session.run([*session.begin, (lock, (*ids, *tokens))])[-1].rows]
-                update = [(f"UPDATE {JOB} SET due=%s WHERE due<%s AND id IN ({_marks(ids)})", (until, until, *ids))]
+                update = [(f"UPDATE {JOB} SET due=%s WHERE due<%s AND id IN ({marks(ids)})", (until, until, *ids))]
                 session.run([*update[: len(ids)], *session.commit])
 
         self._use(work)
@@ -229,7 +229,7 @@ class SqlStore(Store):
         return [rows[0][0] for rows in self._in_order(*((sql, span) for span in spans))]
 
     def parts(self, owner: str, names: Sequence[str]) -> dict[str, Part]:
-        sql = f"SELECT owner,name,tag,place,data FROM {PART} WHERE owner=%s AND name IN ({_marks(names)})"
+        sql = f"SELECT owner,name,tag,place,data FROM {PART} WHERE owner=%s AND name IN ({marks(names)})"
         return {part.name: part for part in self._whole(self._query(sql, owner, *names))} if names else {}
 
     def tagged(self, owner: str, tag: str, after: int, limit: int) -> list[Part]:
@@ -258,16 +258,12 @@ def _cut(part: Part) -> Iterator[Part]:
     yield part
 
 
-def _marks(values: Sequence[Any]) -> str:
-    return ",".join(["%s"] * len(values))
-
-
 def _row(row: Sequence[Any]) -> Row:
     return Row(row[0], row[1], row[2], row[3], row[4], Counts(*row[5:10]), row[10])
 
 
 def _read(ids: Sequence[str]) -> Statement:
-    return f"SELECT {ROW} FROM {JOB} WHERE id IN ({_marks(ids)})", ids
+    return f"SELECT {ROW} FROM {JOB} WHERE id IN ({marks(ids)})", ids
 
 
 def _additions(add: Counts, reset: bool = False) -> str:
@@ -290,6 +286,6 @@ def _in_lots(insert: str, rows: Sequence[Sequence[Any]]) -> Iterator[tuple[State
     for end, row in enumerate(rows, 1):
         size += len(str(row[-1])) + 2000
         if size >= LONGEST or end == len(rows):
-            values = ",".join([f"({_marks(row)})"] * (end - start))
+            values = ",".join([f"({marks(row)})"] * (end - start))
             yield (insert % values, [value for row in rows[start:end] for value in row]), end - start
             start, size = end, 0

@@ -37,6 +37,10 @@ class Upkeep(bootsteps.StartStopStep):  # type: ignore[misc]
         engine.store.close()
         return Sweeper(engine)
 
+    def register_with_event_loop(self, worker: Any, hub: Any) -> None:
+        # Celery often looks at a dying child a moment too early, and then not again for five seconds.
+        hub.call_repeatedly(0.5, worker.pool.maintain_pool)
+
     def terminate(self, worker: Any) -> None:
         self.stop(worker)
 

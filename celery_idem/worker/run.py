@@ -133,9 +133,10 @@ class Run:
             traced = tracer(self.job.id, args, kwargs, request)
         finally:
             running.reset(reset)
-        if not self.done:  # `before_start` or the result backend raised, and the body never began.
+        if not self.done:  # `before_start` or the result backend raised before the body, or recording after it.
             cause = traced.info.retval if traced.info else traced.retval.exception
-            self.record(judge(self.engine, self.plan, self.job, cause))
+            known = None if self.plan.task.atomic else self.outcome  # An atomic body's has been rolled back.
+            self.record(known or judge(self.engine, self.plan, self.job, cause))
 
     def traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The body as the tracer sees it: it returns or raises what Celery should report."""
@@ -227,10 +228,10 @@ class Run:
         self.engine.patiently(lambda: self._commit(outcome, self._then))
 
     def _commit(self, outcome: Outcome, then: Callable[[Txn], None] | None) -> Done[bool]:
-        if self.opened_batch:
-            self.engine.transactions.flush()  # Whoever awaits this job has to find its batches.
         outcome.took, outcome.worker = round(self.took * SECOND), self.worker
         self.outcome = outcome
+        if self.opened_batch:
+            self.engine.transactions.flush()  # Whoever awaits this job has to find its batches.
         self.done = self.engine.transact(
             lambda tx: runs.finish(tx, self.job, outcome), (*self._cached, self.job), last=then
         )

@@ -11,7 +11,7 @@ from ..errors import StoreUnavailable
 from ..machine import gates, runs, upkeep
 from ..machine.txn import Txn
 from ..orders import Plan
-from ..record import SECOND, Kind, Lane, Phase, Record, Shelf
+from ..record import SECOND, Gate, Kind, Lane, Phase, Record, Shelf
 from ..stores import Claim
 from ..waker import GAP, SLICE, place
 from . import relay
@@ -58,17 +58,24 @@ def run_claimed(
     return run
 
 
+def claim(tx: Txn, lane: str, token: str) -> None:
+    """Have the commit take the lane's first job."""
+    shelf, pause = place(lane)
+    until = tx.now + round(tx.world.settings.lease * SECOND)
+    tx.claim = Claim(shelf, str(Shelf(Phase.RUNNING, lane)), token, until, pause)
+
+
 def _set_aside(tx: Txn, claimed: Record) -> None:
     if job := runs.holding(tx, claimed):
         upkeep.set_aside(tx, job)
 
 
-def _gate(run: Run) -> Any:
+def _gate(run: Run) -> Gate | None:
     """The gate by this worker's settings, which may be newer than the sender's."""
     try:
         return run.plan.gate(run.plan.parameters.by_name(*run.engine.patiently(run.arguments)))
     except Exception:
-        return None  # The run fails on the same error, visibly.
+        return run.job.gate  # The sender's. If the error lasts, the run fails on it, visibly.
 
 
 class Slice:
@@ -77,8 +84,6 @@ class Slice:
     def __init__(self, engine: Engine, wake: Mapping[str, Any], worker: str) -> None:
         self._engine, self._wake, self._worker = engine, wake, worker
         self._lane, self._token = wake["lane"], wake["token"]
-        self._place = place(self._lane)
-        self._running = str(Shelf(Phase.RUNNING, self._lane))
         self._limits = _time_limits(self._lane)
         self._shareable = not wake["alone"] and all(not limit or limit >= SHAREABLE for limit in self._limits)
         # Slow jobs get a message each. If they turn out to be short, those messages must not all become slices.
@@ -144,7 +149,7 @@ class Slice:
         return self._engine.app.tasks[name].tracer
 
     def _claim(self, tx: Txn) -> None:
-        tx.claim = Claim(self._place[0], self._running, self._token, self._engine.leases.until(), self._place[1])
+        claim(tx, self._lane, self._token)
 
     def _next(self, tx: Txn) -> None:
         """Take the next job in the commit that records this one: a step that it made ready, or the lane's first."""

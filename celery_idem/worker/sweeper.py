@@ -140,7 +140,7 @@ class Sweeper(Background):
         if not mine:
             return
         # A turn that has stalled knows nothing of the grace that a later one may have given.
-        stale = turn.due + 2 * TICK * SECOND
+        stale = turn.due + max(engine.settings.lease / 2, 2 * TICK) * SECOND
         _, lanes = sweep(engine, lambda phase: phase is not Phase.RUNNING or turn.expires <= engine.clock.now() < stale)
         for lane in lanes:
             engine.waker.poke(lane, after=0.001)

@@ -210,7 +210,8 @@ class SqlStore(Store):
         sql = (
             f"WITH RECURSIVE s(name) AS (SELECT (SELECT shelf FROM {JOB} ORDER BY shelf LIMIT 1) UNION ALL "
             f"SELECT (SELECT shelf FROM {JOB} WHERE shelf>s.name ORDER BY shelf LIMIT 1) FROM s "
-            f"WHERE s.name IS NOT NULL) SELECT name,(SELECT due FROM {JOB} WHERE shelf=s.name ORDER BY due LIMIT 1) FROM s"
+            "WHERE s.name IS NOT NULL) "
+            f"SELECT name,(SELECT due FROM {JOB} WHERE shelf=s.name ORDER BY due LIMIT 1) FROM s"
         )
         return {shelf: due for shelf, due in self._in_order((sql, ()))[0] if due is not None}
 

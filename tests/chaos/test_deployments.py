@@ -95,6 +95,9 @@ def test_workers_follow_a_sentinel_failover_and_repeat_nothing(own, site):
     assert echo.delay("before").get(30) == "before"
     running = blocked.delay("gate")
     ledger.until(lambda: ledger.values("blocked"))
+    # A failover drops what has not been replicated, which is a stated limit and not what is tested here.
+    written = primary.info("replication")["master_repl_offset"]
+    ledger.until(lambda: replica.info("replication")["master_repl_offset"] >= written)
 
     def fail_over():
         with suppress(RedisError):  # Until the sentinel has found the replica.

@@ -1,5 +1,8 @@
 """What becomes of a job when the library's own step goes wrong: an advance that raises, or a reply that is lost."""
 
+import gc
+import weakref
+
 import pytest
 from celery import signals
 
@@ -11,7 +14,7 @@ from . import ledger
 from .faults import assert_consistent, assert_empties, intercepted
 from .ledger import set_flag
 from .shop import charge, effects, refund
-from .tasks import callback, echo
+from .tasks import broken, callback, echo
 
 pytestmark = pytest.mark.stores("memory", "redis", "postgres")
 
@@ -131,3 +134,20 @@ def test_an_error_in_recording_a_success_is_not_taken_for_the_bodys(local, monke
     monkeypatch.setattr(runs, "finish", spoilt)
     local.drain()
     assert (job.state, ledger.values("echo"), errors) == ("SUCCESS", ["once"], [])
+
+
+@pytest.mark.stores("memory")
+def test_celerys_report_of_a_failure_is_freed_without_a_collection(local):
+    reports = []
+
+    def note(einfo, **_):
+        reports.append(weakref.ref(einfo))
+
+    signals.task_failure.connect(note)
+    broken.delay("x")
+    gc.disable()
+    try:
+        local.drain()
+        assert [report() for report in reports] == [None]
+    finally:
+        gc.enable()

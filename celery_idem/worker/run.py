@@ -6,6 +6,7 @@ from datetime import datetime
 from functools import cached_property
 from inspect import iscoroutine
 from time import monotonic
+from traceback import clear_frames
 from typing import Any
 
 from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded, TimeLimitExceeded
@@ -137,6 +138,10 @@ class Run:
             cause = traced.info.retval if traced.info else traced.retval.exception
             known = None if self.plan.task.atomic else self.outcome  # An atomic body's has been rolled back.
             self.record(known or judge(self.engine, self.plan, self.job, cause))
+        if traced.info:
+            # Celery's report of an error takes 300 kB, in a cycle with the frames that only a full collection frees.
+            clear_frames(traced.info.retval.__traceback__)
+            del traced
 
     def traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The body as the tracer sees it: it returns or raises what Celery should report."""

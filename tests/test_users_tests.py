@@ -200,7 +200,8 @@ def run(folder, *command, settings=None, **files):
     env = {name: value for name, value in os.environ.items() if name != "DJANGO_SETTINGS_MODULE"}
     if settings:
         env["DJANGO_SETTINGS_MODULE"] = "settings"
-        files["settings"] = f"from tests.settings import *\nimport project\n{settings}"
+        only_sqlite = "DATABASES = {'default': DATABASES['default']}"  # From Django 6.1, checks connect to each one.
+        files["settings"] = f"from tests.settings import *\nimport project\n{only_sqlite}\n{settings}"
     env["PYTHONPATH"] = os.pathsep.join([str(folder), os.path.dirname(os.path.dirname(__file__))])
     for name, text in {"project": TASKS, **files}.items():
         (folder / f"{name}.py").write_text(text)

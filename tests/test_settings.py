@@ -66,7 +66,7 @@ def test_a_wrong_option_names_its_task(local, site, options):
 
 @pytest.mark.stores("sqlite")
 def test_a_worker_does_not_start_with_a_wrong_setting(site):
-    site.configure({"leese": 3})
+    site.configure({"leese": 3}, broker_url="memory://")
     worker = site.worker(wait=False)
     assert worker.wait(60) != 0
     assert "unknown key 'leese'" in worker.output()

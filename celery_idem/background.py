@@ -19,7 +19,7 @@ class Background(ABC):
         self.reset()
 
     def reset(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # Celery ends messages inside a signal handler.
         self._alarm = threading.Event()
         self._thread: threading.Thread | None = None
         self._stopped = False

@@ -1,5 +1,6 @@
 """Celery's private names are touched here and nowhere else."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -130,7 +131,7 @@ class Message(Request):  # type: ignore[misc]
             self.on_end(cause, dying and self.forked)
 
     def execute_using_pool(self, pool: Any, **kwargs: Any) -> Any:
-        self.forked = "prefork" in type(pool).__module__
+        self.forked = _forks(pool)
         return super().execute_using_pool(pool, **kwargs)
 
     def send_event(self, type: str, **fields: Any) -> None:
@@ -167,6 +168,29 @@ class Message(Request):  # type: ignore[misc]
 
 def active_messages() -> list[Message]:
     return [request for request in list(state.active_requests) if isinstance(request, Message)]
+
+
+def bound_cold_shutdown(pool: Any, seconds: float) -> None:
+    """Celery waits for its children inside the signal handler, where it may have cut one off in mid-message."""
+
+    def end_children() -> None:
+        for pid in pool.info.get("processes", ()):
+            pool.terminate_job(pid)
+
+    def stop(celery_stop: Callable[[], None] = pool.stop) -> None:
+        timer = threading.Timer(seconds, end_children)
+        if state.should_terminate and _forks(pool):
+            timer.start()
+        try:
+            celery_stop()
+        finally:
+            timer.cancel()
+
+    pool.stop = stop
+
+
+def _forks(pool: Any) -> bool:
+    return "prefork" in type(pool).__module__
 
 
 def wrap_command(name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:

@@ -116,6 +116,12 @@ class Site:
         ledger.until(lambda: (self.folder / f"ready-{worker.pid}").exists() or worker.poll() is not None, 60)
         assert worker.poll() is None, worker.output()
 
+    def messages(self):
+        """How many messages the site's one worker has: (waiting for a child, in a child). None if it is silent."""
+        inspect = self.app.control.inspect(limit=1)
+        replies = inspect.reserved(), inspect.active()
+        return tuple(len(*reply.values()) for reply in replies) if all(replies) else None
+
     def _close_app(self):
         if self.app and (engine := vars(self.app).get("idem_engine")):
             engine.waker.stop()

@@ -148,6 +148,7 @@ def test_a_warm_and_a_cold_shutdown_repeat_no_finished_member(site):
         batch.add([*rows("more", 20), blocked.si("cold")])
     second = site.worker()
     until(lambda: batch.job.status["succeeded"] == 41 and "cold" in ledger.values("blocked"))
+    until(lambda: site.messages() == (0, 1))  # A message that starts late could take the job up once more.
     second.send_signal(signal.SIGQUIT)
     second.wait(60)
     assert (batch.job.state, fired("row")) == ("STARTED", [0, 0, 0])

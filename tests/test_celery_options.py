@@ -91,11 +91,29 @@ def test_a_time_limit_or_a_cold_shutdown_ends_a_run_and_the_retry_policy_decides
 
     # A cold shutdown hands a job on without waiting for its lease.
     job = blocked.delay("go")
-    until(lambda: ledger.read("blocked"))
+    until(lambda: ledger.read("blocked") and site.messages() == (0, 1))
     worker.send_signal(signal.SIGQUIT)
     worker.wait(30)
     assert not psutil.pid_exists(ledger.read("blocked")[0].pid)
     assert job.state == "PENDING"
+
+
+@pytest.mark.stores("redis")
+def test_a_cold_shutdown_does_not_wait_for_a_job_that_starts_after_the_signal(site):
+    worker = site.worker(concurrency=1)
+    (child,) = psutil.Process(worker.pid).children()
+    child.suspend()
+    job = blocked.delay("go")
+    until(lambda: (site.messages() or (0,))[0])
+    worker.send_signal(signal.SIGQUIT)
+    until(lambda: "Hitting Ctrl+C again" in worker.output())
+    child.resume()
+    worker.wait(30)
+    assert (ledger.values("blocked"), child.is_running()) == (["go"], False)
+
+    ledger.set_flag("go")
+    site.worker()
+    assert job.get(30) == "go"
 
 
 @pytest.mark.stores("redis")

@@ -18,6 +18,8 @@ from .events import Events, announce, are_enabled
 from .messages import REPORTER, Wake, in_slice
 from .sweeper import Sweeper
 
+COLD_GRACE = 5  # Seconds that a cold shutdown gives the children to end.
+
 
 class Upkeep(bootsteps.StartStopStep):  # type: ignore[misc]
     """Checks the settings before a worker starts, and runs its sweeper."""
@@ -35,6 +37,7 @@ class Upkeep(bootsteps.StartStopStep):  # type: ignore[misc]
         except StoreUnavailable as error:
             log.warning("Starting without the store, and will keep trying: %s", error)
         engine.store.close()
+        internals.bound_cold_shutdown(worker.pool, COLD_GRACE)
         return Sweeper(engine)
 
     def register_with_event_loop(self, worker: Any, hub: Any) -> None:

@@ -40,7 +40,12 @@ def _undone_above(tx: Txn, job: Record) -> list[Record]:
 
 def revoke(tx: Txn, job: Record) -> bool:
     """Stop a job from running. A body that has begun runs to its end, and is not tried again."""
-    if job.phase in (Phase.SUCCEEDED, Phase.CANCELLED) or (job.revoked and job.phase is not Phase.FAILED):
+    if job.phase in (Phase.SUCCEEDED, Phase.CANCELLED):
+        return False
+    if job.revoked and job.phase is not Phase.FAILED:
+        if job.phase is Phase.PARKED:  # A member that it had to wait for may be gone by now.
+            job.revoking = -1
+            jobs.park(tx, job)
         return False
     if job.kind is Kind.UNDO:  # The undo goes on. Only the run that waits for it can be revoked.
         job.revoked = job.again is not None
@@ -69,9 +74,9 @@ def resolve(tx: Txn, job: Record, result: str) -> bool:
         raise InProgress(f"{job} is being undone. Retry or resolve its undo instead.")
     _refuse_if_busy(job)
     jobs.reopen(tx, job)
-    job.damaged = ""
     job.run = job.run or job.id
     jobs.succeed(tx, job, result)
+    job.damaged = ""
     return True
 
 

@@ -5,17 +5,29 @@ its own, which exists while anyone is held. The gate's row changes with every st
 write it would lose every race. A job that joins a line writes only the line.
 """
 
+from collections.abc import Iterator
+
 from ..keys import digest
-from ..record import PENDING, SECOND, Gate, Kind, Lane, Phase, Record
-from ..stores import NEVER, Part
+from ..record import PENDING, SECOND, Gate, Kind, Lane, Phase, Record, Shelf
+from ..stores import NEVER, Part, Store
 from .txn import Txn
 
 LAPSE = 5 * SECOND  # Where lanes share a gate, a place that no worker takes up is given to the next job.
 STEP = 200
+_SHELF = str(Shelf(Phase.UPKEEP, str(Lane(Kind.GATE.task))))
 
 
 def pause_id(task: str) -> str:
     return digest("pause", task)
+
+
+def every(store: Store) -> Iterator[Record]:
+    start = (-1, "")
+    while rows := store.page(_SHELF, start, NEVER, STEP):
+        start = (rows[-1].due, rows[-1].id)
+        yield from map(Record.load, rows)
+        if len(rows) < STEP:
+            return
 
 
 def enter(tx: Txn, job: Record) -> None:
@@ -24,7 +36,7 @@ def enter(tx: Txn, job: Record) -> None:
     if not job.gate:
         return
     job.ticket = 0
-    gate = _find(tx, job.gate.id)
+    gate = _find(tx, job.gate)
     if not (gate and job.lane in gate.names and _held(tx, gate)):
         gate = _open(tx, job.gate, job.lane)
     if _held(tx, gate) or _room(tx, gate) < 1:
@@ -57,7 +69,9 @@ def admit(tx: Txn, job: Record, limit: Gate) -> bool:
 
 def leave(tx: Txn, job: Record) -> None:
     """Give up the job's place, or its position in the line."""
-    gate = _find(tx, job.gate.id) if job.gate else None
+    if job.damaged:  # It cannot say where its place is.
+        job.gate = next((gate.gate for gate in every(tx.world.store) if job.id in (gate.places or ())), None)
+    gate = _find(tx, job.gate) if job.gate else None
     if gate and (job.phase is Phase.HELD or job.id in (gate.places or ())):
         if job.phase is Phase.HELD:
             _unhold(tx, gate, job.id)
@@ -70,7 +84,7 @@ def leave(tx: Txn, job: Record) -> None:
 
 def tune(tx: Txn, limit: Gate) -> None:
     """Give a gate the numbers of a worker's settings, which may be newer than those of whoever opened it."""
-    gate = _find(tx, limit.id)
+    gate = _find(tx, limit)
     if gate and gate.gate and gate.gate != limit:
         if gate.next_start:
             gate.next_start += _spacing(limit) - _spacing(gate.gate)
@@ -132,13 +146,19 @@ def _line_id(gate: str) -> str:
     return digest("line", gate)
 
 
-def _find(tx: Txn, id: str) -> Record | None:
-    tx.load((id, _line_id(id)))
-    return tx.get(id)
+def _find(tx: Txn, limit: Gate) -> Record | None:
+    tx.load((limit.id, _line_id(limit.id)))
+    gate = tx.get(limit.id)
+    if gate and gate.damaged:  # Only its places are lost: the line knows who is held.
+        line = tx.get(_line_id(limit.id))
+        gate = tx.system(limit.id, Kind.GATE, Phase.UPKEEP)
+        gate.gate, gate.run = limit, line.run if line else gate.run
+        tx.stir(gate.id)
+    return gate
 
 
 def _open(tx: Txn, limit: Gate, lane: str) -> Record:
-    gate = _find(tx, limit.id) or tx.system(limit.id, Kind.GATE, Phase.UPKEEP)
+    gate = _find(tx, limit) or tx.system(limit.id, Kind.GATE, Phase.UPKEEP)
     gate.gate = gate.gate or limit
     if lane not in gate.names:
         gate.names += (lane,)
@@ -160,7 +180,7 @@ def _hold(tx: Txn, gate: Record, job: Record) -> None:
         job.ticket = line.cursor = max(line.cursor + 1, tx.now)
     job.phase, job.due, job.token = Phase.HELD, tx.now, ""
     tx.save(line)
-    tx.put(Part(line.run, job.id, PENDING, job.ticket, "1"), line.id)
+    tx.put(Part(gate.run, job.id, PENDING, job.ticket, "1"), line.id)
 
 
 def _unhold(tx: Txn, gate: Record, id: str) -> None:

@@ -63,6 +63,9 @@ def call_off(tx: Txn, flow: Record) -> bool:
         tx.check(member.awaited)
         mine = [w for w in job.waiters if (w.run, w.name) == (flow.run, part.name)] if job else []
         if not job or not mine or mine[0].state != PENDING:
+            # Either it has ended since it was listed, or it lost its waiters to damage and will never report.
+            if not (job and job.damaged) and (now := tx.part(flow, part.name)) and now == part:
+                tx.put(replace(part, tag=REVOKED, data=encode(replace(member, state=REVOKED))), flow.id, PENDING)
             continue
         others = any(waiter.state == PENDING and waiter.run != flow.run for waiter in job.waiters)
         if job.sent or job.again or others or mine[0].next_run:

@@ -6,22 +6,13 @@ from celery.exceptions import NotRegistered
 
 from ..engine import Engine
 from ..machine import gates
-from ..record import Gate, Kind, Lane, Phase, Record, Shelf
-from ..stores import NEVER
-
-PAGE = 500
-GATES = str(Shelf(Phase.UPKEEP, str(Lane(Kind.GATE.task))))
+from ..record import Gate, Lane, Record
 
 
 def tune_gates(engine: Engine) -> None:
-    start = (-1, "")
-    while rows := engine.store.page(GATES, start, NEVER, PAGE):
-        start = (rows[-1].due, rows[-1].id)
-        for gate in map(Record.load, rows):
-            if (limit := _by_settings(engine, gate)) and limit != gate.gate:
-                engine.transact(partial(gates.tune, limit=limit))
-        if len(rows) < PAGE:
-            return
+    for gate in gates.every(engine.store):
+        if (limit := _by_settings(engine, gate)) and limit != gate.gate:
+            engine.transact(partial(gates.tune, limit=limit))
 
 
 def _by_settings(engine: Engine, gate: Record) -> Gate | None:

@@ -10,6 +10,7 @@ from celery_idem import (
     BadArguments,
     DamagedRecord,
     IdemError,
+    Limit,
     OutcomeUnknown,
     ResultUnavailable,
     RetryPolicy,
@@ -24,6 +25,7 @@ from celery_idem.stores import Change, Part, Write
 from celery_idem.waker import HEADER
 
 from .. import ledger, servers
+from ..faults import assert_consistent
 from ..tasks import echo
 
 ODD = "nul \0 surrogate \udc80 newline \n quote '\" percent %s 🐍"
@@ -207,6 +209,45 @@ def test_an_unreadable_record_fails_visibly_and_is_never_overwritten_or_pruned(l
         job.retry()
         local.drain()
         assert job.result == 1
+
+
+@pytest.mark.parametrize("act", ["ready", "resolve", "forget", "revoke"])
+def test_a_damaged_job_gives_up_its_place_in_a_limit(local, act):
+    local.configure({"tasks": {echo.name: {"limit": Limit(concurrency=1)}}})
+    job, behind = echo.delay(1), echo.delay(2)
+    overwrite(local.engine.store, job, lambda data: data[:-9])
+    getattr(job, act)()
+    local.drain()
+    assert (behind.result, ledger.values("echo")) == (2, [2])
+
+
+def test_a_damaged_gate_is_made_anew_and_keeps_its_line(local):
+    local.configure({"tasks": {echo.name: {"limit": Limit(rate="1/m")}}})
+    echo.delay_many((number,) for number in range(3))
+    overwrite(local.engine.store, local.engine.plans[echo.name].gate({}), lambda data: data[:-9])
+    for minutes in range(3):
+        local.drain()
+        assert ledger.values("echo") == list(range(minutes + 1))
+        local.advance(61)
+
+
+@pytest.mark.parametrize("make", [chain, group])
+@pytest.mark.parametrize("act", ["resolve", "forget"])
+def test_a_flow_whose_member_was_damaged_can_be_revoked_and_run_again(local, make, act):
+    flow = make(echo.si(1), echo.si(2)).delay()
+    member = next(flow.members())
+    overwrite(local.engine.store, member, lambda data: data[:-9])
+    local.drain()
+    flow.revoke()
+    assert flow.state == "STARTED"  # A newer release may yet read the member, and end it.
+    getattr(member, act)()
+    flow.revoke()
+    assert flow.state == "REVOKED"
+    flow.retry()
+    local.drain()
+    assert flow.successful()
+    assert sorted(ledger.values("echo")) == ([1, 2] if act == "forget" else [2])
+    assert_consistent(local.engine.store)
 
 
 @pytest.mark.stores("redis")

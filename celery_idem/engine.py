@@ -12,8 +12,7 @@ from importlib import import_module
 from typing import Any, Generic, TypeVar
 
 from celery import Celery, current_app
-from celery.exceptions import NotRegistered, SoftTimeLimitExceeded
-from msgspec.structs import replace
+from celery.exceptions import SoftTimeLimitExceeded
 
 from . import codec, orders, signals
 from .background import log
@@ -22,10 +21,11 @@ from .conf import Settings
 from .errors import ConfigError, StoreBusy, StoreUnavailable
 from .leases import Leases
 from .machine import upkeep
+from .machine.tries import Tries
 from .machine.txn import Moved, Txn, World
-from .record import SECOND, Failure, Phase, Record
+from .record import SECOND, Phase, Record
 from .retry import jitter
-from .stores import Change, Reply, Store
+from .stores import Reply, Store
 from .transactions import Transactions
 from .waker import Waker
 
@@ -126,63 +126,49 @@ class Engine:
         if not self._verified:
             self.verify()
         inside = joined.get()
-        world = self._world._replace(store=inside) if inside else self._world
-        known: dict[str, Record | None] = {record.id: record for record in cached}
-        unsure = set(known)
-        stuck: dict[str, Failure | None] = {}
-        deadline, tries, lost_parts = time.monotonic() + self.settings.lease, 0, 0
+        tries = Tries(self._world._replace(store=inside) if inside else self._world, cached)
+        deadline = time.monotonic() + self.settings.lease
         while True:
-            tx = Txn(world, self.clock.now(), known, unsure)
-            tx.guessing, tries = not tries, tries + 1
+            tx = tries.begin(self.clock.now())
             try:
                 value = decide(tx)
-                upkeep.advance_stirred(tx, stuck)
+                upkeep.advance_stirred(tx, tries.stuck)
                 if last:
                     last(tx)
-                change = tx.change()
-                if tx.new_work and tx.guessing and not inside and local_jobs.get() is None:
-                    self._call_ahead(tx)
-                reply = world.store.commit(change) if change else Reply()
+                version, reply = self._commit(tx)
             except (upkeep.Stuck, Moved) as error:
-                if isinstance(error.__cause__, SoftTimeLimitExceeded):
-                    raise error.__cause__ from None
-                lost_parts += 1
-                if lost_parts < 3:  # Reads are not one snapshot, so the first errors may only be a race.
-                    known, unsure = {}, set()
-                elif isinstance(error, upkeep.Stuck):
-                    stuck[error.flow.id] = _reason(error)
-                else:
-                    raise
-                continue
+                tries.raised(error)
             except StoreBusy:
                 if not wait or time.monotonic() > deadline:
                     raise
                 time.sleep(jitter(0, 0.02))
-                continue
             except StoreUnavailable:
                 self.clock.doubt()
                 raise
-            if not change or reply.conflicts is None or _has_landed(change, reply):
-                return self._committed(tx, value, change, reply, follow)
-            known.update({id: Record.load(row) if row else None for id, row in reply.conflicts.items()})
-            unsure.difference_update(reply.conflicts)
-            stuck = {id: why for id, why in stuck.items() if id not in reply.conflicts}
-            if tries > 3:
-                time.sleep(jitter(0, min(tries, 50) / 2000))
-                for id in reply.conflicts:
-                    known.pop(id)
+            else:
+                if reply.conflicts is None:
+                    return self._committed(tx, value, version, reply, follow)
+                if pause := tries.conflicted(reply.conflicts):
+                    time.sleep(pause)
 
-    def _call_ahead(self, tx: Txn) -> None:
-        """A message takes longer to reach an idle worker than a commit takes, so the two can overlap."""
-        if len(tx.saved) <= 2:
+    def _commit(self, tx: Txn) -> tuple[str, Reply]:
+        """Returns the version that the written records now have, and the store's reply."""
+        if not (change := tx.change()):
+            return "", Reply()
+        if tx.new_work and tx.guessing and len(tx.saved) <= 2 and not joined.get() and local_jobs.get() is None:
+            # A message takes longer to reach an idle worker than a commit takes, so the two can overlap.
             for record in tx.written():
                 if record.phase is Phase.READY:
                     self.waker.expect(record.lane)
+        reply = tx.world.store.commit(change)
+        if reply.conflicts and any(row and row.version == change.version for row in reply.conflicts.values()):
+            reply.conflicts = None  # It was sent twice, and conflicts with itself.
+        return change.version, reply
 
-    def _committed(self, tx: Txn, value: T, change: Change | None, reply: Reply, follow: bool) -> Done[T]:
+    def _committed(self, tx: Txn, value: T, version: str, reply: Reply, follow: bool) -> Done[T]:
         done = Done(value, tx.written(), Record.load(reply.claimed) if reply.claimed else None, list(reply.drained))
         for record in done.written:
-            record.version = change.version if change else ""
+            record.version = version
             if record.due <= tx.now and record.phase in (Phase.PARKED, Phase.UPKEEP):
                 done.unfinished.append(record.id)
         if joined.get():
@@ -233,20 +219,6 @@ class Engine:
                 log.warning("Waiting for the store: %s", error)
                 time.sleep(pause)
                 pause = min(pause * 2, 0.5)
-
-
-def _has_landed(change: Change, reply: Reply) -> bool:
-    """The commit was sent twice, and conflicts with itself."""
-    return any(row and row.version == change.version for row in (reply.conflicts or {}).values())
-
-
-def _reason(stuck: upkeep.Stuck) -> Failure | None:
-    cause = stuck.__cause__
-    assert cause
-    if isinstance(cause, NotRegistered):
-        log.warning("%s waits for a worker that knows its next task: %r", stuck.flow, cause)
-        return None
-    return replace(codec.dump_error(cause), args="")
 
 
 def _transactions(engine: Engine) -> Transactions:

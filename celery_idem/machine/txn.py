@@ -31,12 +31,14 @@ class World(NamedTuple):
 class Txn:
     """`known` holds records as the store last showed them. Those in `unsure` are checked if they are used."""
 
-    def __init__(self, world: World, now: int, known: dict[str, Record | None], unsure: set[str]) -> None:
+    def __init__(
+        self, world: World, now: int, known: dict[str, Record | None], unsure: set[str], guessing: bool
+    ) -> None:
         self.world = world
         self.now = now
         self.known = known
         self.unsure = unsure
-        self.guessing = True
+        self.guessing = guessing
         self.new_work = False
         self.claim: Claim | None = None
         self.records: dict[str, Record | None] = {}

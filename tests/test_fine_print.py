@@ -31,13 +31,13 @@ from celery_idem.conf import Settings
 from celery_idem.django.transactions import DjangoTransactions
 from celery_idem.orders import BEAT
 
-from . import ledger, servers
+from . import ledger
 from .faults import DAY
 from .tasks import add, broken, callback, echo
 from .test_dashboard import Admin, browser, press  # noqa: F401
 from .test_states import begin, once
 from .test_transactions import in_threads, outbox, sql
-from .test_users_tests import run
+from .test_users_tests import run, with_auth
 
 in_memory = pytest.mark.stores("memory")
 
@@ -353,14 +353,7 @@ class WithCommits(Story, TransactionTestCase): pass
 
 @pytest.mark.stores("sqlite", "postgres")
 def test_the_harness_works_under_djangos_own_runner(site, tmp_path):
-    database = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
-    if site.store == "postgres":
-        database = {**servers.database("postgres"), "TEST": {"NAME": site.name}}
-    settings = f"""
-INSTALLED_APPS += ["django.contrib.contenttypes", "django.contrib.auth"]
-DATABASES = { {"default": database} }
-CELERY_IDEM = {{"store": "django"}}
-"""
+    settings = with_auth(site) + '\nCELERY_IDEM = {"store": "django"}'
     code, output = run(tmp_path, "django", "test", "--noinput", settings=settings, test_it=WITHOUT_PYTEST)
     assert code == 0 and "Ran 4 tests" in output, output
 

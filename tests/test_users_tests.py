@@ -1,7 +1,6 @@
 """Eager mode, the fixture `idem` and the system checks, as small projects use them."""
 
 import asyncio
-import json
 import os
 import subprocess
 import sys
@@ -196,6 +195,15 @@ class TestEagerWithCommits(TransactionTestCase):
 """
 
 
+def with_auth(site):
+    """Settings for a project with Django's own models, on a test database of its own."""
+    database = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
+    if site.store == "postgres":
+        database = {**servers.database("postgres"), "TEST": {"NAME": site.name}}
+    apps = ["django.contrib.contenttypes", "django.contrib.auth"]
+    return f"INSTALLED_APPS += {apps}\nDATABASES = { {'default': database} }"
+
+
 def run(folder, *command, settings=None, **files):
     env = {name: value for name, value in os.environ.items() if name != "DJANGO_SETTINGS_MODULE"}
     if settings:
@@ -216,12 +224,8 @@ def test_the_fixture_needs_no_django_and_no_server_and_runs_plain_tasks_too(tmp_
 
 @pytest.mark.stores("sqlite", "postgres", "redis")
 def test_the_fixture_and_eager_mode_work_under_pytest_django(site, tmp_path):
-    database = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
-    if site.store == "postgres":
-        database = {**servers.database("postgres"), "TEST": {"NAME": site.name}}
     settings = f"""
-INSTALLED_APPS += ["django.contrib.contenttypes", "django.contrib.auth"]
-DATABASES = {json.dumps({"default": database})}
+{with_auth(site)}
 DATABASES["default"]["ATOMIC_REQUESTS"] = True
 ROOT_URLCONF = "test_it"
 CELERY_IDEM = { {**site.conf["idem"], "database": "default", "lease": 30} }

@@ -1,7 +1,6 @@
 """Renews the leases that this process holds, and in a prefork parent those of its children."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from time import monotonic
 from weakref import WeakValueDictionary
 
@@ -16,11 +15,19 @@ RETRY = 0.25
 
 
 class Lease:
-    """A token is renewed for as long as its Lease is referred to and not released."""
+    """A token is renewed for as long as its Lease is referred to and not released. A `with` block gives the token."""
 
-    def __init__(self) -> None:
-        self.token = nonce()
-        self.since = monotonic()
+    def __init__(self, token: str, release: Callable[[str], None]) -> None:
+        self.token, self._release, self.since = token, release, monotonic()
+
+    def __enter__(self) -> str:
+        return self.token
+
+    def __exit__(self, *error: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        self._release(self.token)
 
 
 class Leases(Background):
@@ -33,25 +40,16 @@ class Leases(Background):
         self._failing = False
         self._held: WeakValueDictionary[str, Lease] = WeakValueDictionary()
 
-    def keep(self, token: str = "") -> Lease:
-        lease = Lease()
-        lease.token = token or lease.token
+    def hold(self, token: str = "") -> Lease:
+        lease = Lease(token or nonce(), self._release)
         self.start()
         with self._lock:
             self._held[lease.token] = lease
         return lease
 
-    def release(self, lease: Lease) -> None:
+    def _release(self, token: str) -> None:
         with self._lock:
-            self._held.pop(lease.token, None)
-
-    @contextmanager
-    def hold(self, token: str = "") -> Iterator[str]:
-        lease = self.keep(token)
-        try:
-            yield lease.token
-        finally:
-            self.release(lease)
+            self._held.pop(token, None)
 
     def until(self) -> int:
         return self._clock.now() + round(self._seconds * SECOND)

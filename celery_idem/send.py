@@ -60,13 +60,13 @@ def send(engine: Engine, orders: Sequence[Order], here: bool = False) -> Receipt
         _refuse_to_apply(engine, orders)
     if here or not engine.transactions.is_open():
         try:
-            with eagerly(engine, here, orders):
+            with eagerly(engine, here, orders) as eager:
                 merged = engine.transact(submit, wait=here).value
         except StoreBusy:  # Someone's open transaction has the key. The outbox waits for it, so the sender need not.
             if here:
                 raise
         else:
-            if not here:
+            if eager and not here:
                 propagate(engine, (order.id for order in orders))
             return Receipt(merged, len(orders) - len(merged))
     return Receipt((), len(orders), defer(engine, Entry(orders)))

@@ -118,31 +118,21 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
         **options: Any,
     ) -> Any:
         """Run a job here, with its retries, through the same guard as on a worker."""
-        job = self._send(args or (), kwargs or {}, options, here=True, throw=throw)
+        job = self._send(args or (), kwargs or {}, options, here=True)
+        if (self.app.conf.task_eager_propagates if throw is None else throw) and job.failed():
+            raise job.result
         # It may be running elsewhere. One that is still waiting is paused or snoozes for ever, and is left so.
         outcome = None if job.state in (PENDING, RETRY) else job.get(propagate=False, disable_sync_subtasks=False)
         return EagerResult(job.id, outcome, job.state, job.traceback, name=self.name)
 
     def _send(
-        self,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        options: Mapping[str, Any],
-        here: bool = False,
-        throw: bool | None = None,
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any], here: bool = False
     ) -> Job[R]:
         engine = Engine.of(self.app)
         if native.is_native(options):
-            options = self._derived(args, kwargs, options)
-            job: Job[R] = native.adopt(engine, self.name, args, kwargs, options, here)
-        else:
-            order = self._order(engine, args, kwargs, options)
-            job = send(engine, [order], here).job(engine, order)
-        conf = self.app.conf
-        eager = here or conf.task_always_eager
-        if eager and (conf.task_eager_propagates if throw is None else throw) and job.failed():
-            raise job.result
-        return job
+            return native.adopt(engine, self.name, args, kwargs, self._derived(args, kwargs, options), here)
+        order = self._order(engine, args, kwargs, options)
+        return send(engine, [order], here).job(engine, order)
 
     def _order(
         self, engine: Engine, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]

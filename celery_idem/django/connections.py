@@ -48,7 +48,7 @@ class Session:
         return results
 
     def query(self, statements: Sequence[Statement]) -> list[Result]:
-        """Run statements that are meant to walk an index."""
+        """Run statements that are meant to walk an index, and whose writes a crash may lose."""
         return self.run(statements)
 
 
@@ -61,7 +61,8 @@ class PsycopgSession(Session):
 
     def query(self, statements: Sequence[Statement]) -> list[Result]:
         # A shelf can grow a thousandfold between two ANALYZEs, and the planner would then sort it for every page.
-        steer = [] if self.nested else [(f"SET LOCAL {name}=off", ()) for name in ("enable_sort", "jit")]
+        off = ("enable_sort", "jit", "synchronous_commit")
+        steer = [] if self.nested else [(f"SET LOCAL {name}=off", ()) for name in off]
         return self.run([*steer, *statements])[len(steer) :]
 
     def _literal(self, value: str | int) -> bytes:

@@ -184,8 +184,8 @@ class SqlStore(Store):
             f"(SELECT due FROM {JOB} WHERE shelf=%s AND NOT EXISTS (SELECT 1 FROM {JOB} p WHERE p.id=%s) "
             f"ORDER BY due LIMIT %s) a) b LEFT JOIN {HINT} h ON h.shelf=%s"
         )
-        statements += [(report, (new.shelf, new.unless, cap, new.shelf)) for new in news]
-        results = self._in_order(*statements)[-len(news) :]
+        reports = [(report, (new.shelf, new.unless, cap, new.shelf)) for new in news if cap]
+        results = self._in_order(*statements, *reports)[len(statements) :]
         return [
             Hint(new.shelf, new.unless, *(value or 0 for value in rows[0]))
             for new, rows in zip(news, results, strict=False)

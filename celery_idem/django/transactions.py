@@ -112,7 +112,7 @@ class DjangoTransactions(Transactions):
         if not (names := self._sent.fresh.pop(alias, None)):
             return
         delivery = Delivery(self._engine)
-        with eagerly(self._engine):
+        with eagerly(self._engine) as eager:
             try:
                 self._deliver_named(alias, names, delivery)
             except StoreUnavailable as error:
@@ -121,7 +121,8 @@ class DjangoTransactions(Transactions):
             if not delivery.left and (awaited := self._sent.awaited.get(alias)):
                 delivered = set(names)
                 awaited[:] = [name for name in awaited if name not in delivered]
-        propagate(self._engine, delivery.sent)
+        if eager:
+            propagate(self._engine, delivery.sent)
 
     def flush(self) -> None:
         for alias, names in list(self._sent.awaited.items()):

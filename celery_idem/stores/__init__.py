@@ -126,7 +126,10 @@ class Store(ABC):
 
     @abstractmethod
     def hints(self, news: Sequence[Hint], cap: int) -> list[Hint]:
-        """Raise `sent`, `seen` and `touched`, replace `pace` unless 0, and report. `ready` may stop at `cap`."""
+        """Raise `sent`, `seen` and `touched`, replace `pace` unless 0, and report. Hints need not be durable.
+
+        `ready` may stop at `cap`. With a `cap` of 0, no report is wanted.
+        """
 
     @abstractmethod
     def time(self) -> int: ...

@@ -1,8 +1,8 @@
 """A direct call, `charge(42)`: the same job as `.delay()` makes, run by the caller."""
 
 import asyncio
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -47,14 +47,10 @@ def _in_thread(engine: Engine, order: Order) -> Any:
         engine.transactions.tidy()  # The end of a request does not reach this thread's connections.
 
 
-@contextmanager
-def lease(engine: Engine) -> Iterator[str]:
+def lease(engine: Engine) -> AbstractContextManager[str]:
     """A token for the caller: inside a job that job's own, which its worker also renews and reports."""
-    if run := running.get():
-        yield run.job.token
-    else:
-        with engine.leases.hold() as token:
-            yield token
+    run = running.get()
+    return nullcontext(run.job.token) if run else engine.leases.hold()
 
 
 def _guarded(engine: Engine, order: Order) -> Any:
@@ -80,9 +76,8 @@ def _run(run: Run) -> Any:
     task, engine = run.plan.task, run.engine
     reset = running.set(run)
     try:
-        with internals.as_current(task, run.request(called_directly=True)):
-            args, kwargs = engine.patiently(run.arguments)
-            task.request.update(args=args, kwargs=kwargs)
+        args, kwargs = engine.patiently(run.arguments)
+        with internals.as_current(task, run.request(called_directly=True, args=args, kwargs=kwargs)):
             return run.execute(args, kwargs)
     except LeaseLost as error:
         raise InProgress(str(error)) from None

@@ -19,11 +19,11 @@ from .slices import run_claimed
 
 RERUNS = 100  # A job that snoozes or sends itself without end is left waiting after this many runs.
 MEMBERS = 100_000
-_NOTHING = nullcontext()
+_NOTHING = nullcontext(False)
 
 
-def eagerly(engine: Engine, here: bool = False, sent: Sequence[Order] = ()) -> AbstractContextManager[None]:
-    """In eager mode, or with `here`: run the jobs that the block makes ready, as it ends."""
+def eagerly(engine: Engine, here: bool = False, sent: Sequence[Order] = ()) -> AbstractContextManager[bool]:
+    """In eager mode, or with `here`: run the jobs that the block makes ready, as it ends. Gives whether it will."""
     if joined.get():
         return _NOTHING
     if here or engine.app.conf.task_always_eager:
@@ -33,10 +33,10 @@ def eagerly(engine: Engine, here: bool = False, sent: Sequence[Order] = ()) -> A
 
 
 @contextmanager
-def _running_here(engine: Engine, queue: list[str] | None) -> Iterator[None]:
+def _running_here(engine: Engine, queue: list[str] | None) -> Iterator[bool]:
     reset = local_jobs.set(queue)
     try:
-        yield
+        yield queue is not None
         if queue and asyncio._get_running_loop():  # Neither the ORM nor an async body can run in this thread.
             with ThreadPoolExecutor(1) as executor:
                 executor.submit(copy_context().run, _run_in_thread, engine, queue).result()
@@ -93,8 +93,7 @@ def _tracer(engine: Engine, name: str) -> Any:
 
 def propagate(engine: Engine, ids: Iterable[str]) -> None:
     """With `task_eager_propagates`, raise the error of the first of these jobs that failed."""
-    conf = engine.app.conf
-    if conf.task_always_eager and conf.task_eager_propagates:
+    if engine.app.conf.task_eager_propagates:
         for job in map(engine.read, ids):
             if job and job.phase is Phase.FAILED and job.error:
                 raise codec.load_error(job.error)

@@ -15,6 +15,7 @@ from ..background import log
 from ..engine import Engine
 from ..flows import native
 from ..keys import nonce
+from ..leases import Lease
 from ..machine.runs import CRASHES
 from ..record import Lane
 from ..waker import HEADER
@@ -121,7 +122,7 @@ class Call(internals.Message):
 class Wake(internals.Message):
     """A wake-up. The worker's parent renews the leases that are taken for it, and reports the death of its child."""
 
-    lease: Any = None
+    lease: Lease | None = None
 
     def prepare(self, consumer: Any) -> Any:
         """Check the header, and add what the slice needs to know of this worker. Returns a rate limit, if any."""
@@ -146,7 +147,7 @@ class Wake(internals.Message):
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         if self.forked and not vars(self).get("ended"):
-            self.lease = Engine.of(self.app).leases.keep(self.wake["token"])
+            self.lease = Engine.of(self.app).leases.hold(self.wake["token"])
         super().on_accepted(pid, time_accepted)
 
     def on_end(self, cause: BaseException | str | None, dying: bool) -> None:
@@ -160,7 +161,7 @@ class Wake(internals.Message):
 
     def _release(self) -> None:
         if self.lease:
-            Engine.of(self.app).leases.release(self.lease)
+            self.lease.release()
 
     def _report(self, cause: BaseException, dying: bool) -> None:
         # Celery reports a time limit before it kills. A child that is not seen dead is left to its lease.

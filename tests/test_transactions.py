@@ -5,7 +5,6 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from threading import Barrier
 
 import pytest
 from django.db import connections, transaction
@@ -264,22 +263,33 @@ def test_a_flow_awaits_the_batch_that_an_atomic_step_and_its_atomic_members_fill
 
 
 @pytest.mark.stores("postgres", "mariadb")
-def test_eight_transactions_that_send_and_claim_one_key_make_one_run_and_none_breaks(local, site, insert):
-    together = Barrier(8)
+def test_eight_processes_that_send_and_claim_one_key_in_transactions_make_one_run_and_none_breaks(site, table):
+    site.configure({"lease": 30})
+    requests = site.python(f"""{ATOMIC}
+import multiprocessing, sys
+from django.db import transaction
 
-    def request(number):
-        for key in range(5):
-            together.wait(60)
-            with transaction.atomic(site.alias):
-                insert.delay(key)
-                assert insert(key) == key
-                transaction.set_rollback(number > 1, site.alias)
+def request(number):
+    for key in range(5):
+        together.wait(60)
+        with transaction.atomic():
+            insert.delay(key)
+            insert(key)
+            connection.cursor().execute("INSERT INTO effects VALUES (-1)")
+            transaction.set_rollback(number > 1)
 
-    in_threads(8, request)
+app.conf.idem = {{**app.conf.idem, "database": "default"}}
+forking = multiprocessing.get_context("fork")
+together = forking.Barrier(8)
+processes = [forking.Process(target=request, args=[number]) for number in range(8)]
+[process.start() for process in processes]
+sys.exit(any([process.join() or process.exitcode for process in processes]))
+""")
+    assert requests.wait(120) == 0, requests.output()
     while outbox():
-        local.engine.transactions.relay()
-    local.drain()
-    assert effects() == [0, 1, 2, 3, 4]
+        site.engine.transactions.relay()
+    assert effects() == [-1] * 10 + [0, 1, 2, 3, 4]
+    assert [job.state for job in find_jobs()] == ["SUCCESS"] * 5
 
 
 @pytest.mark.stores("postgres", "mariadb")

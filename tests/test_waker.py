@@ -4,9 +4,10 @@ import pytest
 
 from celery_idem.record import SECOND
 from celery_idem.stores import Hint
-from celery_idem.waker import FEW, MANY, wanted
+from celery_idem.waker import FEW, MANY, place, wanted
 
 from . import ledger
+from .faults import intercepted
 from .ledger import until
 from .tasks import echo
 
@@ -58,3 +59,16 @@ def test_a_thousand_waiting_jobs_put_few_messages_on_the_queue_and_all_run(site)
     assert 1 <= site.app.control.purge() <= FEW + 2
     site.worker()
     until(lambda: len(set(ledger.values("echo"))) == 1000, 60)
+
+
+def test_a_short_lane_is_woken_while_its_job_is_still_being_stored(site):
+    engine, queued = site.engine, []
+    engine.store.hints([Hint(*place(engine.plans[echo.name].lane((), {}, {})), pace=SHORT)], 0)
+
+    def slowly(real, change):
+        queued.append(until(site.app.control.purge))
+        return real(change)
+
+    with intercepted(engine.store, "commit", slowly):
+        echo.delay(1)
+    assert queued == [1]

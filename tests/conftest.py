@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+from collections import Counter
 from functools import cache
 
 import django
@@ -64,6 +65,12 @@ def pytest_runtest_makereport():
     report = yield
     report.sections = [(name, text.encode(errors="backslashreplace").decode()) for name, text in report.sections]
     return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    """A line for each reason to skip. pytest's own list would have hundreds."""
+    for reason, count in Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ())).items():
+        terminalreporter.line(f"{reason} ({count} tests)", yellow=True)
 
 
 def pytest_generate_tests(metafunc):

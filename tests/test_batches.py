@@ -411,3 +411,20 @@ def test_a_revoked_member_lets_its_batch_complete_but_not_succeed(local):
     next(batch.job.members()).revoke()
     local.drain()
     assert (counts(batch), fired(), batch.job.state) == ((2, 1, 0, 1, True), [0, 1, 1], "FAILURE")
+
+
+@pytest.mark.parametrize("in_job", [False, True])
+def test_a_block_that_adds_in_transactions_of_its_own_keeps_its_lease(local, site, in_job):
+    def body():
+        with Batch(**hooks()) as batch:
+            for row in range(3):
+                with suppress(OSError), transaction.atomic(site.alias):
+                    batch.add(echo.si(row))
+                    if row == 1:
+                        raise OSError
+            batch.add(echo.si(3))
+
+    bodies["rows"] = body
+    (perform.si("rows").delay if in_job else body)()
+    local.drain()
+    assert (sorted(ledger.values("echo")), fired()) == ([0, 2, 3], [1, 1, 0])

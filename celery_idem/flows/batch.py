@@ -6,6 +6,7 @@ from types import TracebackType
 from typing import Any
 
 from celery import Celery
+from msgspec.structs import replace
 
 from ..engine import Engine
 from ..errors import IdemError, InProgress
@@ -55,7 +56,7 @@ class OpenBatch:
         if engine.transactions.is_open():
             if step.opens:
                 engine.transact(lambda tx: groups.openable(tx, step, ""))  # Refused now, the caller hears of it.
-            in_outbox = defer(engine, Entry(feed=step))
+            in_outbox = defer(engine, Entry(feed=replace(step, leased=bool(self._token))))
             if step.opens:
                 self.job = Job(engine, self._order.id, sent=self._order, in_outbox=in_outbox)
             return

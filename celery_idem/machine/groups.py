@@ -109,6 +109,7 @@ class Feed(Struct, omit_defaults=True):
     adds: tuple[Order, ...] = ()
     leaves: bool = False
     closes: bool = False
+    leased: bool = False  # The block was opened outside the transaction, and its producer renews its lease.
 
 
 def feed(tx: Txn, step: Feed, token: str = "") -> Record:
@@ -119,7 +120,7 @@ def feed(tx: Txn, step: Feed, token: str = "") -> Record:
     filling = bool(block) and batch.opening == block and not batch.closed and batch.phase is not Phase.SUCCEEDED
     if token and not batch.closed and not batch.revoked and not (filling and batch.token == token):
         raise InProgress(f"The producer of {batch} has lost its lease. Open the batch's key again to continue.")
-    if filling and not token and not batch.revoked:
+    if filling and not (token or step.leased or batch.revoked):
         # Nobody renews the lease of a block in the outbox, so each of its entries takes a long one.
         _take(tx, batch, block)
         batch.due = tx.now + PATIENCE

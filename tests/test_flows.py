@@ -4,7 +4,7 @@ import celery
 import pytest
 import redis
 
-from celery_idem import PER_CALL, Batch, Deadlock, RetryPolicy, chain, chord, get_job, group, idempotent_task
+from celery_idem import PER_CALL, Batch, Deadlock, RetryPolicy, chain, chord, get_job, group, idempotent_task, step
 from celery_idem.record import encode
 
 from . import ledger, servers
@@ -327,3 +327,36 @@ app.worker_main(["worker", "--concurrency=3", "--without-mingle", "--without-gos
     assert [what for what in order if what in ("flaky", "second")] == ["flaky"] * 3 + ["second"]
     assert [what for what in order if what in ("unblocked", "callback")] == ["unblocked", "callback"]
     assert (order.count("echo"), order.count("add"), order.count("outer")) == (2, 4, 1)
+
+
+@idempotent_task(key="order_id", retry=RetryPolicy(attempts=1))
+def pay(order_id, card):
+    ledger.note("pay", card)
+    if card == "expired":
+        raise ValueError(card)
+
+
+@local_stores
+@pytest.mark.parametrize("padding", [0, 60])
+@pytest.mark.parametrize("shape", [chain, group, lambda *steps: chain(group(chain(steps)))])
+def test_a_flow_that_is_sent_again_revives_its_step_with_the_new_arguments(local, shape, padding):
+    for card in ("expired", "new"):
+        job = shape(pay.si(1, card), *map(echo.si, range(padding))).delay()
+        local.drain()
+    assert (ledger.values("pay"), job.state) == (["expired", "new"], "SUCCESS")
+
+
+@local_stores
+def test_an_undo_fits_the_call_that_ran_however_its_flow_is_sent_again(local):
+    def send(card):
+        chain(step(pay.si(1, card), undo=callback.si(card, "refund")), broken.si("ship")).delay()
+        local.drain()
+
+    send("expired")
+    send("first")
+    callback.pause()
+    send("second")
+    send("third")  # While the second is being undone.
+    callback.resume()
+    local.drain()
+    assert ledger.values("pay")[1:] == ledger.values("refund") == ["first", "second", "second"]

@@ -54,7 +54,7 @@ def _resume_open_step(tx: Txn, chain: Record) -> None:
 
 def _next_step(tx: Txn, chain: Record, previous: Member | None, was: str) -> None:
     position = chain.cursor
-    step = members.steps_from(tx, chain, position)[0] if position < chain.size else None
+    step = jobs.steps_from(tx, chain, position)[0] if position < chain.size else None
     if position and not previous and (not step or step.partial):
         previous = members.member(tx, chain, position - 1)
     chain.resuming, chain.undone = None, False
@@ -112,7 +112,7 @@ def _unwind(tx: Txn, chain: Record) -> None:
 
 
 def _send_undo(tx: Txn, chain: Record, position: int, step: Member, id: str = "") -> Order:
-    undo = members.steps_from(tx, chain, position)[0].undo
+    undo = jobs.steps_from(tx, chain, position)[0].undo
     assert undo
     undo = members.bound(tx, undo, step.result, step.identity)
     other = tx.get(undo.id)
@@ -166,7 +166,7 @@ def _await_only_step(tx: Txn, flow: Record, position: int) -> Member | None:
     if not flow.counts.open and (not flow.cursor or flow.resuming is not None):
         part = tx.part(flow, "0") if flow.cursor else None
         if not part or load_member(part.data).state != SUCCESS:
-            jobs.wait_for(tx, flow, members.steps_from(tx, flow, 0)[0], "0", position, part.tag if part else "")
+            jobs.wait_for(tx, flow, jobs.steps_from(tx, flow, 0)[0], "0", position, part.tag if part else "")
     flow.cursor, flow.resuming = 1, None
     tx.save(flow)
     return None if flow.counts.open else members.member(tx, flow, 0)

@@ -24,10 +24,11 @@ from ..record import (
     Waiter,
     encode,
     load_member,
+    load_orders,
 )
 from ..stores import NEVER, Counts, Part
 from . import gates
-from .txn import Txn
+from .txn import Moved, Txn
 from .waiters import flow_of, mark, mark_open, note_if_shared, refuse_cycle, rely, went_back
 
 READABLE = 600  # Seconds for which even a forgotten job's result can be read.
@@ -132,6 +133,20 @@ def page_size(flow: Record) -> int:
     return 1 if flow.kind is Kind.CHAIN else GROUP_PAGE
 
 
+def part_data(tx: Txn, flow: Record, name: str) -> str:
+    if part := tx.part(flow, name):
+        return part.data
+    raise Moved(f"{flow} has lost its part {name!r}")
+
+
+def steps_from(tx: Txn, flow: Record, position: int) -> tuple[Order, ...]:
+    """The step at this position, and those stored with it that follow it."""
+    if flow.steps:
+        return flow.steps[position:]
+    offset = position % page_size(flow)
+    return load_orders(part_data(tx, flow, f"steps{position - offset}"))[offset:]
+
+
 def start(tx: Txn, job: Record, order: Order) -> None:
     job.expires = _expiry(tx, order)
     if error := order.error or job.unbound:
@@ -171,6 +186,7 @@ def _merge(tx: Txn, job: Record, order: Order, force: bool) -> bool:
     due = due_time(tx, order)
     if job.phase is Phase.PARKED and (job.counts.failed or job.kind is Kind.UNDO or force):
         job.stamp = order.stamp or job.stamp
+        _renew_steps(tx, job, order)
         resume(tx, job, force)
     if _needs_another_run(job, order) and order.lane:
         first = job.again
@@ -189,10 +205,28 @@ def revive(tx: Txn, job: Record, order: Order | None = None, force: bool = False
     """Give a failed job fresh attempts, and the order's arguments if there is one."""
     job.stamp = (order and order.stamp) or job.stamp
     if job.kind is not Kind.TASK and not job.unbound:
+        if order:
+            _renew_steps(tx, job, order)
         resume(tx, job, force)
         return
     reset(tx, job, order)
     start(tx, job, order or Order())
+
+
+def _renew_steps(tx: Txn, flow: Record, order: Order) -> None:
+    """Take the steps of the send that resumes a flow. They have the same keys, but not always the same calls."""
+    if order.kind is not flow.kind or flow.kind not in (Kind.CHAIN, Kind.GROUP) or len(order.steps) != flow.size:
+        return
+    steps = [replace(step, undo=None) for step in order.steps]
+    for position in flow.undos:
+        old, new = steps_from(tx, flow, position)[0], order.steps[position]
+        part = tx.part(flow, str(position))
+        # An undo has to fit the call that ran, for as long as that may still be undone.
+        in_force = part and (part.tag in (PENDING, SUCCESS) or position < (flow.undoing or 0))
+        steps[position] = old if in_force else replace(new, undo=new.undo or old.undo)
+    flow.steps = ()
+    give_steps(tx, flow, tuple(steps))
+    tx.save(flow)
 
 
 def reset(tx: Txn, job: Record, order: Order | None) -> None:

@@ -4,30 +4,16 @@ from msgspec.structs import replace
 
 from ..errors import Cancelled, DamagedRecord, KeyConflict
 from ..keys import digest
-from ..record import PENDING, REVOKED, Failure, Member, Order, Phase, Record, encode, load_member, load_orders
+from ..record import PENDING, REVOKED, Failure, Member, Order, Phase, Record, encode, load_member
 from ..stores import NEVER
 from . import actions, jobs, waiters
-from .txn import Moved, Txn
+from .txn import Txn
 
 STEP = 250  # Members handled in one commit.
 
 
 def member(tx: Txn, flow: Record, name: str | int) -> Member:
-    return load_member(_part(tx, flow, str(name)))
-
-
-def _part(tx: Txn, flow: Record, name: str) -> str:
-    if part := tx.part(flow, name):
-        return part.data
-    raise Moved(f"{flow} has lost its part {name!r}")
-
-
-def steps_from(tx: Txn, flow: Record, position: int) -> tuple[Order, ...]:
-    """The step at this position, and those stored with it that follow it."""
-    if flow.steps:
-        return flow.steps[position:]
-    offset = position % jobs.page_size(flow)
-    return load_orders(_part(tx, flow, f"steps{position - offset}"))[offset:]
+    return load_member(jobs.part_data(tx, flow, str(name)))
 
 
 def bound(tx: Txn, order: Order, result: str, identity: str) -> Order:

@@ -360,3 +360,18 @@ def test_an_undo_fits_the_call_that_ran_however_its_flow_is_sent_again(local):
     callback.resume()
     local.drain()
     assert ledger.values("pay")[1:] == ledger.values("refund") == ["first", "second", "second"]
+
+
+@local_stores
+@pytest.mark.parametrize("shape", [chain, group])
+def test_a_failed_flow_that_is_sent_with_a_countdown_waits_for_it(local, shape):
+    flow = shape(broken.si("a"), echo.si("b"))
+    flow.delay()
+    local.drain()
+    ledger.set_flag("mended")
+    job = flow.apply_async(countdown=DAY)
+    local.drain()
+    assert (job.state, ledger.values("broken")) == ("PENDING", ["a"])
+    local.advance(DAY)
+    local.drain()
+    assert (job.state, ledger.values("broken")) == ("SUCCESS", ["a", "a"])

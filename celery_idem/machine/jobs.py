@@ -208,6 +208,8 @@ def revive(tx: Txn, job: Record, order: Order | None = None, force: bool = False
         if order:
             _renew_steps(tx, job, order)
         resume(tx, job, force)
+        if order and job.phase is Phase.PARKED:
+            schedule(tx, job, due_time(tx, order))
         return
     reset(tx, job, order)
     start(tx, job, order or Order())

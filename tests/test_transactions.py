@@ -10,7 +10,17 @@ import pytest
 from django.db import connections, transaction
 from django.test import override_settings
 
-from celery_idem import Batch, ConfigError, JobNotFound, chain, current_job, find_jobs, group, idempotent_task
+from celery_idem import (
+    Batch,
+    ConfigError,
+    JobNotFound,
+    RetryPolicy,
+    chain,
+    current_job,
+    find_jobs,
+    group,
+    idempotent_task,
+)
 from celery_idem.engine import Engine
 from celery_idem.harness import Harness
 
@@ -345,3 +355,22 @@ def test_a_thousand_atomic_jobs_under_repeated_kills_leave_a_thousand_rows(site,
     site.worker(env=env)
     ledger.until(lambda: find_jobs(task="insert", state="SUCCESS").count() == 1000, 90)
     assert effects() == list(range(1000))
+
+
+@pytest.mark.stores(*SQL)
+def test_an_atomic_body_that_returns_with_its_transaction_marked_for_rollback_has_failed(local, site, table):
+    @idempotent_task(atomic=True, shared=False, name=f"spoil-{site.name}", retry=RetryPolicy(attempts=1))
+    def spoil(number):
+        sql("INSERT INTO effects VALUES (%s)", number)
+        transaction.set_rollback(True, site.alias)  # As the ORM does for an IntegrityError that the body catches.
+
+    job = spoil.delay(1)
+    local.drain()
+    assert (job.state, type(job.result)) == ("FAILURE", transaction.TransactionManagementError)
+    with pytest.raises(transaction.TransactionManagementError):
+        spoil(2)
+    with transaction.atomic(site.alias):
+        with pytest.raises(transaction.TransactionManagementError):
+            spoil(3)
+        sql("INSERT INTO effects VALUES (4)")
+    assert effects() == [4]

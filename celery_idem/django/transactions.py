@@ -193,6 +193,11 @@ class DjangoTransactions(Transactions):
         try:
             with transaction.atomic(self._alias):
                 yield self._callers_store if isinstance(self._engine.store, SqlStore) else self._engine.store
+                if connection.needs_rollback:  # Django would roll back in silence, and the job's record with it.
+                    raise transaction.TransactionManagementError(
+                        "The body of an atomic=True task returned with its transaction marked for rollback. "
+                        "Catch a database error outside an inner atomic() block, or let it escape."
+                    )
         finally:
             if manual:
                 connection.set_autocommit(False)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from inspect import iscoroutinefunction
 from typing import Any
 
@@ -170,6 +170,8 @@ class Plan:
             name = route.get(key, "")
             if not (isinstance(name, str) and name.isprintable() and len(name.encode()) <= 255):
                 raise BadArguments(f"The {key} of {self.name} must be printable text up to 255 bytes: {name!r:.80}")
+        for key in route.keys() & {"time_limit", "soft_time_limit"}:
+            route[key] = to_seconds(route[key], f"{self.name}: {key}")
         lane = str(Lane(self.name, route.pop("queue", app.conf.task_default_queue), route))
         if len(lane) > LONGEST_LANE:
             raise BadArguments(f"The name and routing of {self.name} take more than {LONGEST_LANE} characters")
@@ -221,6 +223,7 @@ def set_timing(order: Order, options: Mapping[str, Any], app: Celery) -> None:
         return max(1, round(maybe_make_aware(maybe_iso8601(value), app.timezone).timestamp() * SECOND))
 
     def span(value: Any, name: str) -> float:
+        value = value.total_seconds() if isinstance(value, timedelta) else value
         return to_seconds(max(value, 0) if isinstance(value, int | float) else value, name)
 
     if options.get("countdown"):

@@ -295,3 +295,13 @@ def test_applying_a_paused_task_leaves_its_job_waiting(local):
     assert echo.apply([1]).state == "PENDING"
     echo.resume()
     assert echo.apply([1]).get() == 1
+
+
+@pytest.mark.stores("memory")
+@pytest.mark.parametrize("option", ["time_limit", "soft_time_limit", "countdown"])
+def test_a_duration_in_a_call_may_be_a_timedelta_and_text_is_refused_by_name(local, option):
+    with pytest.raises(IdemError, match=option):
+        echo.apply_async([1], **{option: "5"})
+    job = echo.apply_async([1], **{option: timedelta(seconds=-5 if option == "countdown" else 5)})
+    local.drain()
+    assert (job.get(), job.duplicate) == (1, False)

@@ -375,3 +375,10 @@ def test_a_failed_flow_that_is_sent_with_a_countdown_waits_for_it(local, shape):
     local.advance(DAY)
     local.drain()
     assert (job.state, ledger.values("broken")) == ("SUCCESS", ["a", "a"])
+
+
+@local_stores
+def test_an_empty_chain_passes_the_result_before_it_on(local):
+    jobs = [chain(echo.si(number), chain([]), add.s(10)).delay() for number in (1, 2)]
+    local.drain()
+    assert [job.result for job in jobs] == [11, 12]

@@ -224,6 +224,8 @@ class Compiler:
         elif order.ttl == 0:
             order.id = digest(order.id, self._anew(order.id))  # A step that runs after every change makes a send new.
         order.partial = any(step.partial for step in (steps[:1] if flow.kind is Kind.CHAIN else steps))
+        if flow.kind is Kind.CHAIN and not steps:
+            order.partial = given.result  # It passes that result on.
         order.hooks = self.hooks(on_failure=flow.on_failure)
         set_timing(order, {key: options.get(key) for key in _FOR_THE_WHOLE}, self._engine.app)
         return order

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
-from inspect import iscoroutinefunction
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from typing import Any
 
 from celery import Celery, signals
@@ -45,6 +45,8 @@ class Plan:
             raise ConfigError(f'{name}: on_crash must be "retry" or "fail", not {task.on_crash!r}')
         self.fragile = task.on_crash == "fail"
         self.is_async = iscoroutinefunction(task.run)
+        if isgeneratorfunction(task.run) or isasyncgenfunction(task.run):
+            raise ConfigError(f"{name} is a generator, so it would succeed without running. Return a list instead.")
         if task.atomic and self.is_async:
             raise ConfigError(f"{name}: Django has no transactions for async code, so it cannot be atomic=True")
         if task.atomic and settings.store != "django":

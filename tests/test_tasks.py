@@ -305,3 +305,16 @@ def test_a_duration_in_a_call_may_be_a_timedelta_and_text_is_refused_by_name(loc
     job = echo.apply_async([1], **{option: timedelta(seconds=-5 if option == "countdown" else 5)})
     local.drain()
     assert (job.get(), job.duplicate) == (1, False)
+
+
+@pytest.mark.stores("memory")
+def test_a_generator_is_refused_instead_of_succeeding_without_a_run(local, site):
+    def rows():
+        yield
+
+    async def async_rows():
+        yield
+
+    for body in (rows, async_rows):
+        with pytest.raises(IdemError, match="is a generator"):
+            site.app.task(body, base=IdempotentTask, shared=False).delay()

@@ -96,9 +96,9 @@ def _annotated_type(annotation: Any) -> type | None:
     return _TYPES.get(names.pop()) if len(names) == 1 else None
 
 
-def _as_type(value: Any, kind: type) -> Any:
+def _as_type(value: Any, kind: type | None) -> Any:
     """The value as its annotated type, if that loses nothing."""
-    if type(value) is kind or not isinstance(value, str | int | float | Decimal | UUID):
+    if kind is None or type(value) is kind or not isinstance(value, str | int | float | Decimal | UUID):
         return value
     if isinstance(value, enum.Enum):
         return _as_type(value.value, kind)
@@ -124,7 +124,10 @@ class Parameters:
         if any(p.kind is p.KEYWORD_ONLY for p in required):
             self._fitting = range(0)
         named = [p for p in declared if p.kind not in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)]
-        self._types = {p.name: kind for p in named if (kind := _annotated_type(p.annotation))}
+        self._types = {p.name: _annotated_type(p.annotation) for p in named}
+        rest = {p.kind: _annotated_type(p.annotation) for p in declared}
+        self._args_type, self._kwargs_type = rest.get(_Kind.VAR_POSITIONAL), rest.get(_Kind.VAR_KEYWORD)
+        self._converts = any((*self._types.values(), self._args_type, self._kwargs_type))
         self._defaults = {p.name: self._typed(p.name, p.default) for p in named if p.default is not p.empty}
         self._spelled_defaults: dict[str, str] = {}
         for parameter, default in self._defaults.items():
@@ -143,13 +146,14 @@ class Parameters:
             raise ConfigError(f"{self.name}: {option} names {parameter!r}, which is not one of its parameters")
 
     def _typed(self, parameter: str, value: Any) -> Any:
-        return _as_type(value, self._types[parameter]) if parameter in self._types else value
+        return _as_type(value, self._types.get(parameter, self._kwargs_type))
 
     def typed(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        if not self._types:
+        if not self._converts:
             return list(args), dict(kwargs)
         head = map(self._typed, self.positional, args)
-        return [*head, *args[len(self.positional) :]], {k: self._typed(k, v) for k, v in kwargs.items()}
+        rest = (_as_type(value, self._args_type) for value in args[len(self.positional) :])
+        return [*head, *rest], {k: self._typed(k, v) for k, v in kwargs.items()}
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments that were passed, by parameter name, with any extra positional ones under "*"."""

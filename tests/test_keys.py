@@ -250,3 +250,13 @@ values = st.recursive(scalars, lambda inner: st.tuples(inner, inner) | st.dictio
 @given(values)
 def test_a_value_has_the_key_of_what_a_worker_receives(value):
     assert canonical(value) == canonical(loads(dumps(value)))
+
+
+@in_memory
+def test_annotated_star_parameters_are_keyed_as_their_type(local, site):
+    @site.app.task(base=IdempotentTask, shared=False)
+    def settle(note, *order_ids: int, **amounts: Decimal):
+        pass
+
+    assert settle.delay("1", "42", fee="1.50") == settle.delay("1", 42, fee=Decimal("1.5"))
+    assert settle.delay(note="1") != settle.delay(note=1)

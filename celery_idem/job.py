@@ -1,9 +1,11 @@
 """`Job`: a handle on a stored job or flow, which stands in for Celery's AsyncResult."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from time import monotonic
 from typing import Any, Generic, TypeVar
+from uuid import UUID
 
 from celery import Celery
 from celery.exceptions import TimeoutError
@@ -267,8 +269,12 @@ class _Member(Job[Any]):
         return self._as_remembered(self._engine.read(self._id))
 
 
-def get_job(id: str, app: Celery | None = None) -> Job[Any]:
+def get_job(id: str | UUID, app: Celery | None = None) -> Job[Any]:
     """The job with this id. Raises JobNotFound if there is none."""
-    job: Job[Any] = Job(Engine.of(app), str(id))
+    engine, id = Engine.of(app), str(id)
+    # A UUIDField gives a job's own id back with dashes, which is how the id of a Celery message looks.
+    if re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", id) and engine.read(bare := id.replace("-", "")):
+        id = bare
+    job: Job[Any] = Job(engine, id)
     job._read()
     return job

@@ -10,7 +10,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from celery_idem import PER_CALL, BadArguments, IdempotentTask, KeyConflict, RetryPolicy, find_jobs, idempotent_task
+from celery_idem import (
+    PER_CALL,
+    BadArguments,
+    IdempotentTask,
+    KeyConflict,
+    RetryPolicy,
+    find_jobs,
+    get_job,
+    idempotent_task,
+)
 from celery_idem.codec import dumps, loads
 from celery_idem.django.models import Outbox
 from celery_idem.keys import canonical
@@ -260,3 +269,9 @@ def test_annotated_star_parameters_are_keyed_as_their_type(local, site):
 
     assert settle.delay("1", "42", fee="1.50") == settle.delay("1", 42, fee=Decimal("1.5"))
     assert settle.delay(note="1") != settle.delay(note=1)
+
+
+@in_memory
+def test_an_id_that_was_kept_as_a_uuid_finds_its_job(local):
+    for job in (echo.delay(1), echo.apply_async([2], task_id=str(ID))):
+        assert get_job(UUID(job.id)) == get_job(str(UUID(job.id))) == job

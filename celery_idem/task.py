@@ -152,6 +152,8 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
 
     def delay_many(self, calls: Iterable[Sequence[Any]], **options: Any) -> int:
         """Send a job for each tuple of arguments. Returns how many were new; inside a transaction, how many."""
+        if unusable := [key for key in ("link", "link_error", "task_id") if options.get(key)]:
+            raise TypeError(f"{self.name}.delay_many does not take {unusable[0]}=. Add chains to a Batch instead.")
         engine = Engine.of(self.app)
         orders = (self._order(engine, args, {}, options) for args in calls)
         return sum(send(engine, chunk).new for chunk in chunks(orders))

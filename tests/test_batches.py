@@ -428,3 +428,11 @@ def test_a_block_that_adds_in_transactions_of_its_own_keeps_its_lease(local, sit
     (perform.si("rows").delay if in_job else body)()
     local.drain()
     assert (sorted(ledger.values("echo")), fired()) == ([0, 2, 3], [1, 1, 0])
+
+
+@pytest.mark.stores("memory")
+@pytest.mark.parametrize("option", ["link", "link_error"])
+def test_delay_many_refuses_a_link_instead_of_dropping_it(local, option):
+    with pytest.raises(TypeError, match=option):
+        echo.delay_many([(1,)], **{option: callback.s()})
+    assert local.drain() == 0

@@ -92,6 +92,7 @@ def chosen_key(key: Any, owner: str) -> str:
 def _annotated_type(annotation: Any) -> type | None:
     # Annotations are read as text, since evaluating them fails for names imported under TYPE_CHECKING.
     text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+    text = re.sub(r"Annotated\[([^,\[]+),.*\]", r"\1", text)
     names = set(re.findall(r"(\w+)(?![\w.])", text)) - {"Optional", "Union", "None", "NoneType", "ForwardRef"}
     return _TYPES.get(names.pop()) if len(names) == 1 else None
 

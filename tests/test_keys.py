@@ -3,7 +3,7 @@
 import enum
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
-from typing import Optional
+from typing import Annotated, Optional
 from uuid import UUID
 
 import pytest
@@ -275,3 +275,15 @@ def test_annotated_star_parameters_are_keyed_as_their_type(local, site):
 def test_an_id_that_was_kept_as_a_uuid_finds_its_job(local):
     for job in (echo.delay(1), echo.apply_async([2], task_id=str(ID))):
         assert get_job(UUID(job.id)) == get_job(str(UUID(job.id))) == job
+
+
+@in_memory
+@pytest.mark.parametrize(
+    "annotation", [Annotated[int, "an order, by id"], Annotated[int, 1] | None, "Annotated[int, Gt(0)]"]
+)
+def test_a_type_inside_annotated_counts(local, site, annotation):
+    @site.app.task(base=IdempotentTask, shared=False)
+    def ship(order_id: annotation):
+        pass
+
+    assert ship.delay("42") == ship.delay(42)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from functools import cached_property
 from time import monotonic
 from typing import Any, Generic, TypeVar
@@ -168,22 +169,22 @@ class Job(Generic[R]):
 
     def get(
         self,
-        timeout: float | None = None,
+        timeout: float | timedelta | None = None,
         propagate: bool = True,
         interval: float = 0.2,
         disable_sync_subtasks: bool = True,
         **ignored: Any,
     ) -> R:
         """Wait until the job has ended, and return its result or raise its error."""
-        began = monotonic()
+        began, limit = monotonic(), timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         while (record := self._read()).phase not in ENDED:
             if self._in_outbox and self._engine.transactions.is_open():
                 raise RuntimeError(f"{record} starts after this transaction commits, so it cannot be awaited in it")
             if disable_sync_subtasks:
                 assert_will_not_block()
             waited = monotonic() - began
-            if timeout is not None and waited >= timeout:
-                raise TimeoutError(f"{record} is still {record.state} after {timeout} s")
+            if limit is not None and waited >= limit:
+                raise TimeoutError(f"{record} is still {record.state} after {limit} s")
             self._engine.sleep(min(0.001 + waited / 10, interval))
         outcome = self._outcome(record)
         if propagate and record.phase is not Phase.SUCCEEDED:

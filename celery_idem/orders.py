@@ -221,8 +221,11 @@ def is_idempotent(task: Any) -> bool:
 
 
 def set_timing(order: Order, options: Mapping[str, Any], app: Celery) -> None:
-    def moment(value: datetime | str) -> int:
-        return max(1, round(maybe_make_aware(maybe_iso8601(value), app.timezone).timestamp() * SECOND))
+    def moment(value: datetime | str, name: str) -> int:
+        try:
+            return max(1, round(maybe_make_aware(maybe_iso8601(value), app.timezone).timestamp() * SECOND))
+        except (TypeError, ValueError):
+            raise BadArguments(f"{name} must be a datetime, or one as ISO 8601 text, not {value!r:.80}") from None
 
     def span(value: Any, name: str) -> float:
         value = value.total_seconds() if isinstance(value, timedelta) else value
@@ -231,9 +234,9 @@ def set_timing(order: Order, options: Mapping[str, Any], app: Celery) -> None:
     if options.get("countdown"):
         order.delay = span(options["countdown"], "countdown")
     elif options.get("eta"):
-        order.at = min(moment(options["eta"]), 35 * 10**14)
+        order.at = min(moment(options["eta"], "eta"), 35 * 10**14)
     if isinstance(expires := options.get("expires"), datetime | str):
-        order.expires_at = moment(expires)
+        order.expires_at = moment(expires, "expires")
     elif expires is not None:
         order.expires_in = span(expires, "expires")
 

@@ -4,8 +4,9 @@ import asyncio
 import os
 import signal
 import time
-from datetime import datetime, timedelta, timezone
+from datetime import date, datetime, timedelta, timezone
 
+import celery
 import pytest
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject
 
@@ -318,3 +319,16 @@ def test_a_generator_is_refused_instead_of_succeeding_without_a_run(local, site)
     for body in (rows, async_rows):
         with pytest.raises(IdemError, match="is a generator"):
             site.app.task(body, base=IdempotentTask, shared=False).delay()
+
+
+@pytest.mark.stores("memory")
+@pytest.mark.parametrize("eta", [date(2030, 1, 1), 5, "soon"])
+def test_an_eta_that_is_no_moment_is_refused_by_name(local, eta):
+    with pytest.raises(IdemError, match="eta must be a datetime"):
+        echo.apply_async([1], eta=eta)
+
+
+@pytest.mark.stores("memory")
+def test_a_timeout_may_be_a_timedelta(local):
+    with pytest.raises(celery.exceptions.TimeoutError, match="still PENDING"):
+        echo.delay(1).get(timedelta(0))

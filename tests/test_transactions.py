@@ -374,3 +374,13 @@ def test_an_atomic_body_that_returns_with_its_transaction_marked_for_rollback_ha
             spoil(3)
         sql("INSERT INTO effects VALUES (4)")
     assert effects() == [4]
+
+
+@pytest.mark.stores("postgres")
+def test_an_atomic_call_in_a_transaction_can_read_its_own_job(local, site):
+    @idempotent_task(atomic=True, shared=False, name=f"peek-{site.name}")
+    def peek(number):
+        return current_job().state
+
+    with transaction.atomic(site.alias):
+        assert peek(1) == "STARTED"

@@ -8,7 +8,7 @@ from ..job import Job
 from ..keys import digest
 from ..machine.txn import Txn
 from ..machine.waiters import ancestors
-from ..record import Kind, Order
+from ..record import Kind, Order, Record
 from ..worker.current import running
 from ..worker.run import Run
 from .batch import OpenBatch
@@ -21,6 +21,10 @@ class CurrentJob(Job[Any]):
         self._job = job
         self.attempt = job.attempts + 1
         self.idempotency_key = digest(job.id, job.effect or job.run)
+
+    def _read(self) -> Record:
+        # The record of an atomic direct call is still in its caller's transaction.
+        return self._engine.read(self._id) or self._job
 
     @cached_property
     def batch(self) -> OpenBatch | None:

@@ -87,6 +87,14 @@ def test_one_of_many_concurrent_inserts_wins(store):
     assert sum(reply.conflicts is None for reply in replies) == 1
 
 
+@pytest.mark.stores("postgres")
+def test_the_store_reads_committed_whatever_the_databases_default(store, monkeypatch):
+    monkeypatch.setenv("PGOPTIONS", "-c default_transaction_isolation=serializable")
+    store.close()
+    assert store._query("SHOW transaction_isolation") == [("read committed",)]
+    test_concurrent_claims_never_share_a_row(store)
+
+
 def test_a_pause_row_stops_claims_and_hints(store):
     put(store, A)
     put(store, PAUSE, shelf="flag")

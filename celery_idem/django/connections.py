@@ -30,6 +30,7 @@ class Session:
 
     def __init__(self, wrapper: Any, cursor: Any, lease: float, nested: bool) -> None:
         self.wrapper, self._cursor, self.nested = wrapper, cursor, nested
+        self.preamble = ""  # A statement that is sent ahead of the others, in each round trip.
         begin, commit, rollback = ["BEGIN IMMEDIATE" if wrapper.vendor == "sqlite" else "BEGIN"], "COMMIT", ["ROLLBACK"]
         if nested:
             begin, commit = ["SAVEPOINT idem"], "RELEASE SAVEPOINT idem"
@@ -43,7 +44,7 @@ class Session:
     def run(self, statements: Sequence[Statement]) -> list[Result]:
         cursor, results = self._cursor, []
         for sql, params in statements:
-            cursor.execute(sql, params)
+            cursor.execute(self.preamble + sql, params)
             results.append(Result(cursor.rowcount, cursor.fetchall() if cursor.description else ()))
         return results
 
@@ -75,7 +76,10 @@ class PsycopgSession(Session):
     def run(self, statements: Sequence[Statement]) -> list[Result]:
         cursor, results = self._cursor, []
         if statements:
-            cursor.execute(b";".join([sql.encode() % tuple(map(self._literal, values)) for sql, values in statements]))
+            text = b";".join([sql.encode() % tuple(map(self._literal, values)) for sql, values in statements])
+            cursor.execute(self.preamble.encode() + text)
+            if self.preamble:
+                cursor.nextset()
         for _ in statements:
             results.append(Result(cursor.rowcount, cursor.fetchall() if cursor.pgresult.ntuples else ()))
             cursor.nextset()
@@ -141,7 +145,12 @@ class Pool:
         cursor = wrapper.create_cursor()
         if wrapper.vendor == "mysql":
             cursor.execute("SET SESSION innodb_lock_wait_timeout=1")
-        return _session(wrapper, cursor, self._lease, nested=False)
+        session = _session(wrapper, cursor, self._lease, nested=False)
+        if wrapper.vendor == "postgresql":
+            [(level,)] = session.run([("SHOW default_transaction_isolation", ())])[0].rows
+            if level != "read committed":  # Not set for the session, which PgBouncer would hand to other clients.
+                session.preamble = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
+        return session
 
     def close(self) -> None:
         with suppress(IndexError):

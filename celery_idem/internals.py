@@ -166,6 +166,13 @@ class Message(Request):  # type: ignore[misc]
             self._end(SystemExit("Its worker was shut down"), dying=True)
 
 
+def lasting_queue(consumer: Any, message: Any) -> str | None:
+    """The queue that an AMQP broker delivered a message from, unless it ends with its worker."""
+    tag, source = message.delivery_info.get("consumer_tag"), consumer.task_consumer
+    tags = {source._active_tags.get(queue.name): queue.name for queue in source.queues if not queue.auto_delete}
+    return tags.get(tag) if tag else None
+
+
 def active_messages() -> list[Message]:
     return [request for request in list(state.active_requests) if isinstance(request, Message)]
 

@@ -8,7 +8,7 @@ import pytest
 from celery import Celery, Task, chain
 from celery.contrib.django.task import DjangoTask
 from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded
-from kombu import Queue
+from kombu import Exchange, Queue
 from pydantic import BaseModel
 
 from celery_idem import Cancelled, OutcomeUnknown, RetryPolicy, idempotent_task
@@ -266,6 +266,31 @@ def test_rabbitmq_carries_jobs_canvases_priorities_and_rpc_results(site):
                 channel.queue_delete(name)
             for name in site.name, f"{site.name}.pidbox", f"reply.{site.name}.pidbox":
                 channel.exchange_delete(name)
+
+
+@pytest.mark.stores("postgres")
+def test_a_plain_message_from_a_topic_exchange_becomes_a_job_on_its_queue(site):
+    servers.need("rabbitmq")
+    topic, names = Exchange(site.name, "topic"), (site.name, f"{site.name}-feeds")
+    site.configure(
+        broker_url=servers.URLS["rabbitmq"],
+        broker_transport_options={},
+        task_queues=[Queue(name, topic, f"{name}.#") for name in names],
+        task_default_queue=site.name,
+        worker_enable_remote_control=False,
+    )
+    try:
+        site.worker("--without-heartbeat", queues=names[1])
+        site.app.send_task(echo.name, [1], queue=names[1])
+        assert until(lambda: ledger.read("echo"))[0].queue == names[1]
+    finally:
+        for process in site.processes:
+            process.kill()
+        site.engine.waker.stop()
+        with site.app.connection_for_write() as connection:
+            for name in names:
+                connection.default_channel.queue_delete(name)
+            connection.default_channel.exchange_delete(site.name)
 
 
 WITHOUT_DJANGO = """

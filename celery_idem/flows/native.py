@@ -169,7 +169,7 @@ def _options(engine: Engine, name: str, args: Any, kwargs: Any, request: Mapping
     delivery = request.get("delivery_info") or {}
     options["priority"] = delivery.get("priority") or None
     # A sender that does not know the task routes it as Celery would. Any other queue was its own choice.
-    queue, amqp = delivery.get("routing_key"), engine.app.amqp
+    queue, amqp = delivery.get("queue") or delivery.get("routing_key"), engine.app.amqp
     if queue in amqp.queues and queue != amqp.router.route({}, name, args, kwargs)["queue"].name:
         options["queue"] = queue
     return options

@@ -95,6 +95,7 @@ def strategy(task: Any, app: Any, consumer: Any, **_: Any) -> Any:
                 request, bucket = Call.received(task, consumer, message, body, ack, reject), None
                 serializer = registry.type_to_name.get(message.content_type)
                 request.request_dict[_CALL] = _deaths.get(request.id, 0), serializer
+                request.delivery_info["queue"] = internals.lasting_queue(consumer, message)
         except Exception as error:  # Any other error would stop this worker, and then the next.
             raise InvalidTaskError(f"A message for {task.name} is malformed: {error!r}") from None
         request.queue_up(consumer, callbacks, bucket)

@@ -1,8 +1,8 @@
 """The SQL store as it works inside someone else's transaction: a caller's, or a test's."""
 
 import threading
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
 from django.db import OperationalError, connections, transaction
@@ -13,7 +13,7 @@ from .connections import Session
 from .store import HINT, JOB, PART, SqlStore
 
 T = TypeVar("T")
-LOCK_TIMEOUT = 1205
+LOCKED = (1205, 3572)  # A lock timeout, and MySQL's answer to NOWAIT.
 
 
 class CallersStore(SqlStore):
@@ -28,19 +28,35 @@ class CallersStore(SqlStore):
             return super().commit(change)
         # Those who wait to insert one key in InnoDB all get a shared lock on it, and then deadlock, which ends
         # their whole transactions. So the key is locked for one, and the others try again without queueing.
-        with connections[self._alias].cursor() as cursor:
+        with connections[self._alias].cursor() as cursor, _taking_turns(cursor, new):
             cursor.execute("SET @idem_wait=@@innodb_lock_wait_timeout, innodb_lock_wait_timeout=0")
             try:
                 with transaction.atomic(self._alias):
                     for id in new:  # One by one, or a small table would be scanned and locked whole.
-                        cursor.execute(f"SELECT id FROM {JOB} WHERE id=%s FOR UPDATE", [id])
+                        cursor.execute(f"SELECT id FROM {JOB} WHERE id=%s FOR UPDATE NOWAIT", [id])
                     return super().commit(change)
             except OperationalError as error:
-                if error.args[0] != LOCK_TIMEOUT:
+                if error.args[0] not in LOCKED:
                     raise
                 raise StoreBusy(f"The database store: {error}") from error
             finally:
                 cursor.execute("SET innodb_lock_wait_timeout=@idem_wait")
+
+
+@contextmanager
+def _taking_turns(cursor: Any, ids: Sequence[str]) -> Iterator[None]:
+    """MySQL waits for a lock for a second at least, so nobody may come between the look at a key and its insert."""
+    held = []
+    try:
+        for name in [] if cursor.db.mysql_is_mariadb else [f"celery_idem {id}" for id in ids]:
+            cursor.execute("SELECT GET_LOCK(%s,0)", [name])
+            if not cursor.fetchone()[0]:
+                raise StoreBusy("The database store: another transaction is inserting this key")
+            held.append(name)
+        yield
+    finally:
+        for name in held:
+            cursor.cursor.execute("DO RELEASE_LOCK(%s)", [name])  # The driver's cursor works in a broken block too.
 
 
 class StoreInTest(SqlStore):

@@ -250,3 +250,17 @@ CELERY_IMPORTS = ["more"]
     assert [output.count(f"celery_idem.{id}") for id in ("E004", "E006", "E007", "W001")] == [1] * 4, output
     _, output = run(tmp_path, "django", "check", settings='CELERY_IDEM = {"store": "django", "leese": 1}')
     assert "celery_idem.E002" in output and "leese" in output, output
+
+
+@pytest.mark.parametrize(("level", "warns"), [("READ_COMMITTED", False), ("REPEATABLE_READ", True)])
+def test_an_isolation_level_that_breaks_atomic_tasks_is_reported(tmp_path, level, warns):
+    settings = f"""
+from django.db.backends.postgresql.psycopg_any import IsolationLevel
+options = dict(isolation_level=IsolationLevel.{level})
+DATABASES = dict(default=dict(ENGINE="django.db.backends.postgresql", OPTIONS=options))
+CELERY_IDEM = dict(store="django")
+CELERY_IMPORTS = ["more"]
+"""
+    more = "from celery_idem import idempotent_task\n@idempotent_task(atomic=True)\ndef a(): pass"
+    code, output = run(tmp_path, "django", "check", settings=settings, more=more)
+    assert (code, "celery_idem.W002" in output) == (0, warns), output

@@ -58,6 +58,15 @@ def _database(alias: str) -> Iterator[CheckMessage]:
             yield Error(f"{named}, where a router forbids its tables.", hint, id="celery_idem.E005")
 
 
+def _has_snapshots(alias: str) -> bool:
+    if alias not in connections or connections[alias].vendor != "postgresql":
+        return False
+    from django.db.backends.postgresql.psycopg_any import IsolationLevel
+
+    level = connections[alias].settings_dict["OPTIONS"].get("isolation_level")
+    return level in (IsolationLevel.REPEATABLE_READ, IsolationLevel.SERIALIZABLE)
+
+
 def _tasks(app: Any, parsed: Any) -> Iterator[CheckMessage]:
     from ..errors import ConfigError
     from ..internals import autodiscover
@@ -71,6 +80,9 @@ def _tasks(app: Any, parsed: Any) -> Iterator[CheckMessage]:
         if not any(name == pattern or fnmatchcase(name, pattern) for name in tasks):
             hint = "Use the task's full name. Plain Celery tasks are routed by task_routes."
             yield Warning(f"CELERY_IDEM['tasks'][{pattern!r}] matches no idempotent task.", hint, id="celery_idem.W001")
+    if parsed.store == "django" and any(task.atomic for task in tasks.values()) and _has_snapshots(parsed.database):
+        hint = "Remove isolation_level from its OPTIONS. A body that outlasts a renewal of its lease cannot commit."
+        yield Warning(f"atomic=True needs {parsed.database!r} at READ COMMITTED.", hint, id="celery_idem.W002")
     for name, task in tasks.items():
         if task.atomic and parsed.store != "django":
             yield Error("atomic=True needs CELERY_IDEM['store'] = \"django\".", obj=name, id="celery_idem.E006")

@@ -9,6 +9,7 @@ from .settings import DATABASES
 FOLDER = Path(os.environ["IDEM_TEST_FOLDER"])
 # Users live apart from the store, whose database outlasts the test.
 DATABASES = {**DATABASES, "default": {"ENGINE": "django.db.backends.sqlite3", "NAME": FOLDER / "users.sqlite3"}}
+DATABASES = {alias: {**database, "ATOMIC_REQUESTS": True} for alias, database in DATABASES.items()}
 INSTALLED_APPS = [f"django.contrib.{app}" for app in ("admin", "auth", "contenttypes", "sessions", "messages")]
 INSTALLED_APPS += ["django.contrib.staticfiles", "celery_idem.django"]
 MIDDLEWARE = [

@@ -128,6 +128,14 @@ def test_it_is_closed_by_default_and_acts_only_on_a_post_by_someone_who_may(loca
     assert (job.state, admin.log()) == ("PENDING", [f"Retried job {job.id}"])
 
 
+@pytest.mark.stores("sqlite")
+def test_an_action_is_not_locked_out_by_atomic_requests(local, site, browser):
+    job = echo.delay(1)
+    page = Admin(site, browser).log_in("operator")
+    assert post(page, "act/", action="revoke", id=job.id, confirmed="").status == 302
+    assert job.state == "REVOKED"
+
+
 @pytest.mark.stores("redis")
 def test_it_says_so_when_the_store_is_away(site, browser, tmp_path):
     site.configure({"store": f"unix://{tmp_path}/nobody.sock"})

@@ -11,6 +11,7 @@ from django.contrib import admin, messages
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.contenttypes.models import ContentType
 from django.core.exceptions import PermissionDenied
+from django.db import connections, transaction
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
@@ -98,6 +99,9 @@ class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
                 response.status_code = statuses.get(type(error), 503)
                 return response
 
+        # The store commits by itself: a request's transaction would lock it out of SQLite, and could lose the log.
+        for alias in connections:
+            transaction.non_atomic_requests(alias)(guarded)
         return guarded
 
     def _url(self, name: str, *args: str) -> str:

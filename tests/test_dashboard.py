@@ -137,11 +137,12 @@ def test_an_action_is_not_locked_out_by_atomic_requests(local, site, browser):
 
 
 @pytest.mark.stores("redis")
-def test_it_says_so_when_the_store_is_away(site, browser, tmp_path):
-    site.configure({"store": f"unix://{tmp_path}/nobody.sock"})
+@pytest.mark.parametrize(("lease", "message"), [(30, "The Redis store is not available"), (0, "must be seconds")])
+def test_it_says_so_when_the_store_is_away_or_set_up_wrongly(site, browser, tmp_path, lease, message):
+    site.configure({"store": f"unix://{tmp_path}/nobody.sock", "lease": lease})
     page = Admin(site, browser).log_in("operator")
     assert page.goto("./").status == 503
-    expect(page.get_by_role("alert")).to_contain_text("The Redis store is not available")
+    expect(page.get_by_role("alert")).to_contain_text(message)
 
 
 @pytest.mark.stores("postgres")

@@ -21,7 +21,7 @@ from django.views.decorators.http import require_POST, require_safe
 
 from .. import mend
 from ..engine import Engine
-from ..errors import BadArguments, JobNotFound, StoreUnavailable
+from ..errors import BadArguments, IdemError, JobNotFound
 from ..keys import stored_id
 from ..machine.txn import TAGS
 from ..queries import TOP, Cursor, Selection, find_jobs
@@ -93,7 +93,7 @@ class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
                 raise PermissionDenied
             try:
                 return view(request, Engine.of(), **kwargs)
-            except (JobNotFound, BadArguments, StoreUnavailable) as error:
+            except IdemError as error:
                 response = self._page(request, "base", _("Jobs"), trouble=str(error))
                 statuses = {JobNotFound: 404, BadArguments: 400}
                 response.status_code = statuses.get(type(error), 503)

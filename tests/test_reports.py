@@ -2,7 +2,9 @@
 
 import logging
 from dataclasses import replace
+from decimal import Decimal
 from types import SimpleNamespace
+from uuid import UUID
 
 import msgspec
 import pytest
@@ -211,6 +213,15 @@ def test_secrets_show_nowhere_and_cannot_be_searched_for(local):
 )
 def test_named_secrets_are_masked_inside_text(text, shown):
     assert Masks().text(text) == shown
+
+
+@in_memory
+@pytest.mark.parametrize("secret", [UUID(int=0x73737373), Decimal(73737373), "7373" * 3000], ids=type)
+def test_an_error_repeats_no_secret_whatever_its_type_or_length(local, secret):
+    job = log_in.delay("bob", secret)
+    local.drain()
+    found = report(job)
+    assert MASK in found.job.error and "7373" not in found.job.error + found.traceback
 
 
 @in_memory

@@ -1,7 +1,7 @@
 """Writes a job's arguments, result and errors for people to read, with its secrets masked."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import islice, zip_longest
 from typing import Any
@@ -13,6 +13,7 @@ from ..machine.txn import STASHED, unstash
 from ..record import FAILURE, SUCCESS, Kind, Phase, Record, load_member
 
 MASK = "********"
+CUT = " [...] "  # What `codec.printable` leaves of a middle.
 LONGEST = 10_000  # Characters shown of one value.
 DEEPEST = 20
 SHORTEST = 4  # A shorter secret is not looked for in other text, where it would match by chance.
@@ -29,6 +30,14 @@ _IN_TEXT = re.compile(
 @lru_cache(4096)
 def looks_secret(name: str) -> bool:
     return bool(_SECRET.search(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()))
+
+
+def _without_start(text: str, secrets: Iterable[str]) -> str:
+    """Mask the first part of a secret, if the text ends with one."""
+    sizes = (
+        n for secret in secrets for n in range(SHORTEST, min(len(secret), len(text)) + 1) if text.endswith(secret[:n])
+    )
+    return text[:-size] + MASK if (size := max(sizes, default=0)) else text
 
 
 class Masks:
@@ -56,6 +65,10 @@ class Masks:
     def text(self, text: str) -> str:
         for secret in sorted(self._secrets, key=len, reverse=True):
             text = text.replace(secret, MASK)
+        head, cut, tail = text.partition(CUT)
+        if cut:  # A long error was stored without its middle, which may have been that of a secret.
+            head = _without_start(head, self._secrets)
+            text = head + cut + _without_start(tail[::-1], (secret[::-1] for secret in self._secrets))[::-1]
         text, pieces, done = codec.printable(text, LONGEST), [], 0
         for match in _IN_TEXT.finditer(text):
             if match.end() >= done and (match["bare"] or looks_secret(match["name"])):
@@ -86,7 +99,7 @@ class Masks:
             for item in value.values() if isinstance(value, Mapping) else value:
                 if depth <= DEEPEST:
                     self._hide(item, depth + 1)
-        elif isinstance(value, str | bytes | int) and not isinstance(value, bool):
+        elif not isinstance(value, bool | None):
             text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
             if len(text) >= SHORTEST and len(self._secrets) < 1000:
                 self._secrets |= {text, repr(text)[1:-1]}

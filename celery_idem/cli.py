@@ -14,7 +14,7 @@ import msgspec
 from . import mend, terminal
 from .engine import Engine
 from .errors import IdemError, StoreUnavailable
-from .job import Job
+from .job import get_job
 from .queries import Selection, find_jobs
 from .record import ENDED, FAILURE, Kind, Phase
 from .reports import details, words
@@ -129,7 +129,7 @@ def watch(id: str, timeout: float | None, as_json: bool) -> None:
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     with terminal.progress(hidden=as_json) as draw:
         while True:
-            record = Job(engine, id).snapshot
+            record = get_job(id, engine.app).snapshot
             now = {"state": record.state, **(record.status if record.kind is not Kind.TASK else {"id": record.id})}
             if now != last:
                 _print(as_json, last := now, lambda: draw(record))  # noqa: B023

@@ -8,7 +8,7 @@ from functools import partial
 from . import codec
 from .engine import Engine
 from .errors import BadArguments, InProgress, JobNotFound
-from .job import Job
+from .job import get_job
 from .machine import actions
 from .machine.txn import Txn
 from .orders import is_idempotent
@@ -35,8 +35,8 @@ def parse_result(text: str) -> object:
 def by_ids(engine: Engine, action: str, ids: Sequence[str], result: object = None) -> Iterator[tuple[str, str]]:
     """Act on jobs that were picked one by one. Yields each id, with the reason if it was left as it is."""
     for id in dict.fromkeys(ids):
-        job: Job[object] = Job(engine, id)
         try:
+            job = get_job(id, engine.app)
             changed = job.resolve(result) if action == "resolve" else getattr(job, action)()
             yield id, "" if changed else f"There is nothing to {action} in job {id}, which is {job.state}"
         except (InProgress, JobNotFound) as error:

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from types import SimpleNamespace
+from uuid import UUID
 
 import pytest
 from celery import Celery
@@ -189,3 +190,12 @@ def test_watch_draws_a_bar_and_fails_unless_the_job_succeeds(local, cli):
     output = cli("watch", flow.id, status=1)
     assert "FAILURE, 1 failed" in output
     assert "2/2" in output
+
+
+@in_memory
+def test_an_id_that_was_kept_as_a_uuid_names_its_job(cli):
+    job = echo.delay(1)
+    dashed = str(UUID(job.id))
+    assert cli("show", dashed, "--json")["job"]["id"] == job.id
+    cli("resolve", dashed, "--yes")
+    cli("watch", dashed)

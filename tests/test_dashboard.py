@@ -4,6 +4,7 @@ import re
 import shutil
 import sqlite3
 from contextlib import closing
+from uuid import UUID
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -170,7 +171,7 @@ def test_pages_show_jobs_flows_and_batches_as_text_and_their_buttons_work(local,
     press(page, "Yes, forget")
     expect(page.locator(".messagelist")).to_contain_text("Forgot 1 job.")
 
-    page.get_by_label("Search").fill(flow.id)
+    page.get_by_label("Search").fill(str(UUID(flow.id)))
     press(page, "Filter")
     expect(page.locator(".graph .node:not(.flow)")).to_have_class(
         ["node SUCCESS", "node SUCCESS", "node FAILURE", "node UNSENT"]

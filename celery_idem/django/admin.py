@@ -1,6 +1,7 @@
 """The dashboard. Its pages read the store, whichever it is; the model only lends its permissions and address."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from time import monotonic
@@ -22,6 +23,7 @@ from django.views.decorators.http import require_POST, require_safe
 from .. import mend
 from ..engine import Engine
 from ..errors import BadArguments, IdemError, JobNotFound
+from ..job import get_job
 from ..keys import stored_id
 from ..machine.txn import TAGS
 from ..queries import TOP, Cursor, Selection, find_jobs
@@ -144,8 +146,9 @@ class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def jobs(self, request: HttpRequest, engine: Engine) -> HttpResponse:
         form = Filter(request.GET)
         selection, terms, report = form.selection(), form.terms(), Overview(engine)
-        if "search" in terms and engine.read(stored_id(terms["search"])):
-            return HttpResponseRedirect(self._url("change", stored_id(terms["search"])))
+        if "search" in terms:
+            with suppress(JobNotFound):
+                return HttpResponseRedirect(self._url("change", get_job(terms["search"]).snapshot.id))
         lines, more = details.lines(selection, reads=READS)
         lanes = [lane_of(shelf) for shelf in report.firsts]
 

@@ -8,7 +8,7 @@ from itertools import islice
 from msgspec import Struct
 
 from ..engine import Engine
-from ..job import Job
+from ..job import get_job
 from ..machine.jobs import steps_from
 from ..machine.txn import TAGS, Moved, Txn, list_parts
 from ..queries import Cursor, Selection, cursor
@@ -156,7 +156,7 @@ def _remembered(engine: Engine, parts: Sequence[Part]) -> list[Record]:
 
 
 def details(engine: Engine, id: str) -> tuple[Record, Details]:
-    record = Job(engine, id).snapshot
+    record = get_job(id, engine.app).snapshot
     shown, is_flow = Shown(engine, record, brief=False), record.kind is not Kind.TASK
     job, text = line(engine, record, shown), shown.masks.text
     history, trace = [], ""

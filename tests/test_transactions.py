@@ -384,3 +384,10 @@ def test_an_atomic_call_in_a_transaction_can_read_its_own_job(local, site):
 
     with transaction.atomic(site.alias):
         assert peek(1) == "STARTED"
+
+
+@pytest.mark.stores("sqlite")
+def test_a_send_in_a_broken_transaction_raises_as_any_query_does(local, site):
+    with pytest.raises(transaction.TransactionManagementError), transaction.atomic(site.alias):
+        transaction.set_rollback(True, site.alias)
+        echo.delay(1)

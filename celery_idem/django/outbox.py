@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from django.db import Error, connections
+from django.db.transaction import TransactionManagementError
 
 from ..errors import StoreUnavailable
 from .connections import Pool, marks
@@ -49,6 +50,8 @@ class Outbox:
             with connection.cursor() as cursor:
                 cursor.execute(sql, params)
                 return cursor.fetchall() if cursor.description else ()
+        except TransactionManagementError:  # The caller's transaction was broken before, and nothing is away.
+            raise
         except Error as error:
             raise StoreUnavailable(f"The outbox on {self._alias!r}: {error}") from error
 

@@ -234,6 +234,31 @@ CELERY_IDEM = { {**site.conf["idem"], "database": "default", "lease": 30} }
     assert code == 0 and "8 passed" in output and "teardown test databases" not in output, output
 
 
+APART = """
+import pytest
+from django.db import transaction
+from project import charge
+
+@pytest.mark.parametrize("database", [
+    pytest.param(None, marks=pytest.mark.django_db(transaction=commits, databases=aliases))
+    for commits in (False, True) for aliases in (["default"], ["default", "jobs"])
+])
+def test_send(idem, database):
+    with transaction.atomic():
+        job = charge.delay(1)
+    assert (idem.drain(), job.result) == (1, 1)
+"""
+
+
+def test_the_fixture_works_in_a_test_that_may_not_use_the_stores_database(tmp_path):
+    settings = """
+DATABASES = {alias: {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"} for alias in ("default", "jobs")}
+CELERY_IDEM = {"store": "django", "database": "jobs"}
+"""
+    code, output = run(tmp_path, "pytest", "--tb=short", settings=settings, test_it=APART)
+    assert code == 0 and "4 passed" in output, output
+
+
 def test_a_missing_app_is_reported(tmp_path):
     code, output = run(tmp_path, "django", "check", settings='INSTALLED_APPS = []\nCELERY_IDEM = {"store": "django"}')
     assert code and "celery_idem.E001" in output, output

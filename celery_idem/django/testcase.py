@@ -14,6 +14,11 @@ def in_test(connection: Any) -> bool:
     return bool(connection.atomic_blocks and connection.atomic_blocks[0]._from_testcase)
 
 
+def forbidden(connection: Any) -> bool:
+    """Whether the running test has left this database out of its `databases`."""
+    return type(connection.cursor).__name__ == "_DatabaseFailure"
+
+
 def in_transaction(connection: Any) -> bool:
     """Whether the application's own code has a transaction open."""
     if connection.in_atomic_block:

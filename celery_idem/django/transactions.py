@@ -24,7 +24,7 @@ from ..worker.eager import eagerly, propagate
 from .joined import CallersStore, StoreInTest
 from .outbox import PAGE, Outbox, Page
 from .store import SqlStore
-from .testcase import in_test, in_transaction, on_commit
+from .testcase import forbidden, in_test, in_transaction, on_commit
 
 APP = "celery_idem.django"
 NO_APP = f"Add {APP!r} to INSTALLED_APPS and migrate: sends in transactions need its outbox, with either store"
@@ -67,7 +67,7 @@ class DjangoTransactions(Transactions):
     def open_test_store(self, commits: bool) -> Store | None:
         if in_test(connections[self._alias]):
             return StoreInTest(self._alias, self._lease)
-        return self.open_store() if commits else None
+        return self.open_store() if commits and not forbidden(connections[self._alias]) else None
 
     @cached_property
     def _callers_store(self) -> Store:

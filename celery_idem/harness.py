@@ -49,19 +49,22 @@ class Harness:
                     in_database = Engine(app, settings, self._store).transactions.open_test_store(self._commits)
                     self._store = in_database or self._store
                 stack.callback(self._store.close)
-            engine = self.engine = Engine(app, settings, self._store)
-            engine.waker.stop()
-            engine.leases.stop()
-            engine.sleep, engine.before_record = self._instead_of_waiting, self._maybe_crash
-            stack.callback(engine.transactions.close)
-            stack.enter_context(patched(app, idem_engine=engine))
-            self._offline = Offline(engine)
+            stack.enter_context(patched(app, idem_engine=None, idem_harness=self))
+            self._start(settings)
+            stack.callback(lambda: self.engine.transactions.close())
+            self._offline = Offline(app)
             stack.enter_context(offline(app, self._offline.keep))
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._stack.close()
+
+    def _start(self, settings: Settings) -> None:
+        engine = self.engine = self._app.idem_engine = Engine(self._app, settings, self._store)
+        engine.waker.stop()
+        engine.leases.stop()
+        engine.sleep, engine.before_record = self._instead_of_waiting, self._maybe_crash
 
     def drain(self) -> int:
         """Run all that is due, and all that becomes due by that, plain tasks too. Returns the number of runs."""
@@ -103,3 +106,19 @@ class Harness:
             except Crash as crash:
                 recover(engine, token, WorkerLostError(f"It was killed by {crash}."))
         return job is not None
+
+
+def reload_settings() -> None:
+    """Follow a test's change of settings. A harness keeps its store and its clock."""
+    state = vars(current_app._get_current_object())
+    if not (old := state.get("idem_engine")):
+        return
+    if harness := state.get("idem_harness"):
+        harness._start(Settings.parse(old.app.conf.get("idem")))
+        harness.engine.clock.ahead = old.clock.ahead
+    else:
+        del state["idem_engine"]
+        old.waker.stop()
+        old.leases.stop()
+        old.store.close()
+    old.transactions.close()

@@ -4,6 +4,7 @@ import time
 from datetime import datetime
 from typing import Any
 
+from celery import Celery
 from celery.utils.nodenames import gethostname
 from kombu import serialization
 
@@ -15,8 +16,8 @@ from .record import SECOND
 
 
 class Offline:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._app = engine, engine.app
+    def __init__(self, app: Celery) -> None:
+        self._app = app
         self._messages: list[tuple[int, Any, Any, dict[str, Any]]] = []  # When each is due, and what it holds.
 
     def keep(self, producer: Any, name: str, message: Any, **options: Any) -> None:
@@ -29,17 +30,17 @@ class Offline:
         delivery = {"exchange": "", "routing_key": queue, "priority": options.get("priority")}
         request = {**message.properties, **headers, **embedded, "delivery_info": delivery, "hostname": gethostname()}
         wait = datetime.fromisoformat(headers["eta"]).timestamp() - time.time() if headers.get("eta") else 0
-        self._messages.append((self._engine.clock.now() + round(wait * SECOND), args, kwargs, request))
+        self._messages.append((Engine.of(self._app).clock.now() + round(wait * SECOND), args, kwargs, request))
 
     def run_next(self) -> bool | None:
         """Handle the first message that is due, if any. Returns whether it was a plain task's run."""
-        now = self._engine.clock.now()
+        now = Engine.of(self._app).clock.now()
         for position, (due, args, kwargs, request) in enumerate(self._messages):
             name = request["task"]
             if due <= now and name in self._app.tasks:  # Others are for another service's workers.
                 del self._messages[position]
                 if is_idempotent(self._app.tasks[name]):
-                    native.adopt_message(self._engine, name, args, kwargs, request)
+                    native.adopt_message(Engine.of(self._app), name, args, kwargs, request)
                     return False
                 self.tracer(name)(request["id"], args, kwargs, request)
                 return True

@@ -114,7 +114,7 @@ from django.db.models.signals import post_delete
 from django.http import HttpResponse
 from django.test import TestCase, TransactionTestCase, override_settings
 from django.urls import path
-from celery_idem import chain, idempotent_task
+from celery_idem import StoreUnavailable, chain, find_jobs, idempotent_task
 from project import charge, runs
 
 ATOMIC = settings.CELERY_IDEM["store"] == "django"
@@ -171,6 +171,19 @@ def test_a_block_without_a_savepoint(idem, db):
         except ZeroDivisionError:
             pass
     assert (idem.drain(), runs) == (1, [1])
+
+def test_changed_settings(idem, db, settings):
+    job = charge.apply_async([1], countdown=60)
+    idem.advance(61)
+    settings.CELERY_IDEM = {**settings.CELERY_IDEM, "tasks": {"*": {"queue": "low"}}}
+    charge.delay(2)
+    assert (find_jobs(queue="low").count(), idem.drain(), job.result) == (1, 2, 1)
+
+def test_changed_settings_without_the_fixture(db):
+    assert find_jobs().count() >= 0
+    with override_settings(CELERY_IDEM={"store": "unix:///absent"}), pytest.raises(StoreUnavailable):
+        find_jobs().count()
+    assert find_jobs().count() >= 0
 
 class TestWithFixture(TestCase):
     @pytest.fixture(autouse=True)
@@ -231,7 +244,7 @@ ROOT_URLCONF = "test_it"
 CELERY_IDEM = { {**site.conf["idem"], "database": "default", "lease": 30} }
 """
     code, output = run(tmp_path, "pytest", "--tb=short", settings=settings, test_it=WITH_DJANGO)
-    assert code == 0 and "8 passed" in output and "teardown test databases" not in output, output
+    assert code == 0 and "10 passed" in output and "teardown test databases" not in output, output
 
 
 APART = """

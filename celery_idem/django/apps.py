@@ -4,6 +4,7 @@ from importlib.resources import files
 from typing import Any
 
 from django.apps import AppConfig
+from django.core.signals import setting_changed
 from django.db import connections
 from django.db.models.signals import post_migrate
 
@@ -18,6 +19,14 @@ class IdemConfig(AppConfig):
 
     def ready(self) -> None:
         post_migrate.connect(_install_commit, sender=self)
+        setting_changed.connect(_follow_setting)
+
+
+def _follow_setting(setting: str, **_: Any) -> None:
+    if setting == "CELERY_IDEM":
+        from ..harness import reload_settings
+
+        reload_settings()
 
 
 def _install_commit(using: str, **_: Any) -> None:

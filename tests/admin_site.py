@@ -33,6 +33,7 @@ TEMPLATES = [
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 ROOT_URLCONF, STATIC_URL, DEBUG = "__main__", "/static/", True
 USE_THOUSAND_SEPARATOR = True  # Which must not get into addresses or drawings.
+USE_TZ, TIME_ZONE = False, "Asia/Tokyo"  # Pages show local time all the same.
 USERS = {"operator": ["view_job", "act_on_job"], "viewer": ["view_job"], "actor": ["act_on_job"], "clerk": []}
 
 if __name__ == "__main__":

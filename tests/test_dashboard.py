@@ -165,6 +165,7 @@ def test_pages_show_jobs_flows_and_batches_as_text_and_their_buttons_work(local,
         expect(page.locator(".idem")).to_contain_text(f"{MARKUP} cannot log in with ********")
         assert "hunter2" not in page.content()
         assert not page.locator(".idem img").count()
+    expect(page.locator("dt:text('Ended') + dd")).to_contain_text("JST")
     expect(page.locator("#attempts pre")).to_contain_text("in log_in")
     expect(page.locator("dt:text('Duplicates absorbed') + dd")).to_have_text("1")
     press(page, "Forget")

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 from django.core.management import call_command
-from django.db import transaction
+from django.db import connections, transaction
+from django.db.migrations.executor import MigrationExecutor
 
 from celery_idem import RetryPolicy, chain, idempotent_task
 
@@ -62,6 +63,14 @@ def test_apply_runs_waiting_members_too_and_leaves_what_they_send_to_workers(loc
 
 def test_no_migration_is_missing():
     call_command("makemigrations", "celery_idem", check=True, dry_run=True, skip_checks=True)
+
+
+@pytest.mark.stores("postgres")
+def test_a_data_migration_can_send_before_the_first_migrate_has_ended(local, site):
+    call_command("migrate", "celery_idem", "zero", database=site.alias, verbosity=0, skip_checks=True)
+    MigrationExecutor(connections[site.alias]).migrate([("celery_idem", "0001_initial")])  # Sends no post_migrate.
+    job = echo.delay(1)
+    assert (local.drain(), job.result) == (1, 1)
 
 
 TASKS = """

@@ -18,7 +18,7 @@ class IdemConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        post_migrate.connect(_install_commit, sender=self)
+        post_migrate.connect(install_commit, sender=self)
         setting_changed.connect(_follow_setting)
 
 
@@ -29,8 +29,8 @@ def _follow_setting(setting: str, **_: Any) -> None:
         reload_settings()
 
 
-def _install_commit(using: str, **_: Any) -> None:
-    """Not a migration, since test databases are often made without running any."""
+def install_commit(using: str, **_: Any) -> None:
+    """Also after the migrations, since test databases are often made without running any."""
     connection = connections[using]
     if connection.vendor == "postgresql" and "celery_idem_job" in connection.introspection.table_names():
         with connection.cursor() as cursor:

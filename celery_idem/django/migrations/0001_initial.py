@@ -1,6 +1,18 @@
+from typing import Any
+
 from django.db import migrations, models
 
 import celery_idem.django.models
+from celery_idem.django.apps import install_commit
+
+
+def add_function(apps: Any, editor: Any) -> None:
+    install_commit(editor.connection.alias)
+
+
+def drop_function(apps: Any, editor: Any) -> None:
+    if editor.connection.vendor == "postgresql":
+        editor.execute("DROP FUNCTION IF EXISTS celery_idem_commit_1")
 
 
 class Migration(migrations.Migration):
@@ -75,4 +87,5 @@ class Migration(migrations.Migration):
                 "indexes": [models.Index(fields=["tag", "owner", "place"], name="celery_idem_part_tag")],
             },
         ),
+        migrations.RunPython(add_function, drop_function, atomic=False, hints={"model_name": "job"}),
     ]

@@ -186,6 +186,7 @@ def test_secrets_show_nowhere_and_cannot_be_searched_for(local):
         chain(echo.si(1), group(log_in.si("ann", "hunter2"), echo.si(2))).delay(),
         group(log_in.si("ok", "hunter2")).delay(),
         chain(log_in.si("ok", "hunter2")).delay(),
+        chain(chain(step(echo.si(3), undo=log_in.si("undoer", "hunter2")), broken.si("step")), echo.si(4)).delay(),
     ]
     with Batch() as batch:
         batch.add(log_in.si("eve", "hunter2"))

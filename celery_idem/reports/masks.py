@@ -130,6 +130,13 @@ class Shown:
     def _source(self) -> Record:
         """The job whose outcome this is. A flow repeats a member's, and so takes over that member's secrets."""
         record = self._record
+        if record.error and record.kind is not Kind.TASK:  # It may also quote a job that it names, such as an undo.
+            for row in self._engine.store.read(re.findall(r"\b[0-9a-f]{32}\b", record.error.message)).values():
+                self._call(named := Record.load(row))
+                self._follow(named)
+        return self._follow(record)
+
+    def _follow(self, record: Record) -> Record:
         for _ in range(DEEPEST):
             if record.kind is Kind.TASK or not (record.error or record.kind is Kind.CHAIN):
                 break

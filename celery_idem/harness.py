@@ -72,11 +72,12 @@ class Harness:
             raise RuntimeError("drain() was called inside a transaction, which no worker would be in. End it first.")
         runs = 0
         while runs < ENDLESS:
+            relaying = self._commits and self.engine.transactions.relay()
             plain = self._offline.run_next()
             tended, lanes = sweep(self.engine, lambda phase: True)
             ran = sum(self._run_next(lane) for lane in sorted(lanes))
             runs += ran + bool(plain)
-            if not ran and not tended and plain is None:
+            if not (ran or tended or relaying) and plain is None:
                 return runs
         raise RuntimeError(f"drain() has made {ENDLESS:,} runs. Does a task send itself without a countdown?")
 

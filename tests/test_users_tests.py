@@ -167,6 +167,12 @@ def test_mark(idem, client):
 def test_transactional(idem, client, transactional_db):
     story(idem, client)
 
+def test_a_hook_that_raises_leaves_the_send_to_the_relay(idem, transactional_db):
+    with pytest.raises(ZeroDivisionError), transaction.atomic():
+        transaction.on_commit(lambda: 1 / 0)
+        charge.delay(1)
+    assert (idem.drain(), runs) == (1, [1])
+
 def test_no_database(idem):
     charge.delay(1)
     assert (idem.drain(), runs) == (1, [1])
@@ -253,7 +259,7 @@ ROOT_URLCONF = "test_it"
 CELERY_IDEM = { {**site.conf["idem"], "database": "default", "lease": 30} }
 """
     code, output = run(tmp_path, "pytest", "--tb=short", settings=settings, test_it=WITH_DJANGO)
-    assert code == 0 and "10 passed" in output and "teardown test databases" not in output, output
+    assert code == 0 and "11 passed" in output and "teardown test databases" not in output, output
 
 
 APART = """

@@ -152,7 +152,8 @@ class DjangoTransactions(Transactions):
 
     def relay(self) -> bool:
         for alias in filter(self._has_outbox, connections):
-            if monotonic() < self._look_again.get(alias, 0):
+            connection = connections[alias]
+            if monotonic() < self._look_again.get(alias, 0) or in_test(connection) or forbidden(connection):
                 continue
             try:
                 self._relay(alias)

@@ -44,5 +44,8 @@ class Transactions:
     def tidy(self) -> None:
         """Close this thread's connections that are broken or past their age."""
 
+    def tidy_for_async(self) -> None:
+        """The same in the thread that runs the queries of async code, ahead of its next query."""
+
     def close(self) -> None:
         """Drop the idle connections to the outboxes."""

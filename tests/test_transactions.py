@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
+from asgiref.sync import sync_to_async
 from django.db import connections, transaction
 from django.test import override_settings
 
@@ -391,3 +392,18 @@ def test_a_send_in_a_broken_transaction_raises_as_any_query_does(local, site):
     with pytest.raises(transaction.TransactionManagementError), transaction.atomic(site.alias):
         transaction.set_rollback(True, site.alias)
         echo.delay(1)
+
+
+@pytest.mark.stores("postgres")
+def test_an_async_body_does_not_inherit_a_broken_connection(local, site):
+    @idempotent_task(shared=False, name=f"query-{site.name}", retry=RetryPolicy(attempts=2, wait=0))
+    async def query(number):
+        if current_job().attempt == 1:
+            await sync_to_async(sql)("SELECT pg_terminate_backend(pg_backend_pid())")
+        found = await sync_to_async(sql)("SELECT %s", number)
+        await sync_to_async(connections.close_all)()
+        return found
+
+    job = query.delay(1)
+    local.drain()
+    assert job.result == [1]

@@ -5,10 +5,12 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import cached_property, partial
 from time import monotonic
 from typing import Any
 
+from asgiref.sync import SyncToAsync
 from django.apps import apps
 from django.db import connections, router, transaction
 
@@ -212,6 +214,10 @@ class DjangoTransactions(Transactions):
             spoilt = each.errors_occurred and not in_transaction(each)
             if not each.in_atomic_block and (not running.get() or (spoilt and not each.is_usable())):
                 each.close_if_unusable_or_obsolete()
+
+    def tidy_for_async(self) -> None:
+        # Not waited for: the caller may be that very thread.
+        SyncToAsync.single_thread_executor.submit(copy_context().run, self.tidy)
 
     def close(self) -> None:
         for outbox in self._outboxes.values():

@@ -200,6 +200,7 @@ class Run:
         try:
             value = self.plan.task.body(*args, **kwargs)
             if iscoroutine(value):
+                self.engine.transactions.tidy_for_async()
                 value = asyncio.run(value)
         except asyncio.CancelledError as error:
             raise RuntimeError(f"{self.job} was cancelled by its own event loop") from error

@@ -382,3 +382,20 @@ def test_an_empty_chain_passes_the_result_before_it_on(local):
     jobs = [chain(echo.si(number), chain([]), add.s(10)).delay() for number in (1, 2)]
     local.drain()
     assert [job.result for job in jobs] == [11, 12]
+
+
+@local_stores
+@pytest.mark.parametrize("resend", [False, True])
+def test_a_revoked_inner_flow_is_resumed_where_it_stood_after_its_ttl(site, local, resend):
+    echo.pause()
+    flow = chain(chain(brief.si("charge"), echo.si("ship")), constant.si("end"))
+    job = flow.delay()
+    local.drain()
+    next(job.members()).revoke()
+    echo.resume()
+    local.advance(30 * DAY)
+    local.drain()
+    flow.delay() if resend else job.retry()
+    local.drain()
+    assert (job.state, ran()) == ("SUCCESS", [("brief", "charge"), ("echo", "ship")])
+    assert_consistent(local.engine.store)

@@ -40,7 +40,7 @@ _DUPLICATE = Counts(duplicates=1)
 
 def submit(tx: Txn, order: Order, waiter: Waiter | None = None, force: bool = False) -> tuple[Record, bool]:
     """Make sure that the order's job runs, or has. Returns it, and whether the order was merged into it."""
-    job = current(tx, order)
+    job = current(tx, order, waiter)
     awaits_flow = job and job.kind is not Kind.TASK and job.phase is not Phase.SUCCEEDED
     if job and awaits_flow and waiter and (flow := tx.get(waiter.flow)):
         refuse_cycle(tx, flow, job)
@@ -51,7 +51,10 @@ def submit(tx: Txn, order: Order, waiter: Waiter | None = None, force: bool = Fa
         start(tx, job, order)
     elif order.stamp and order.stamp in (job.run, job.stamp, job.again and job.again.stamp):
         pass  # The same request, delivered twice.
-    elif (job.phase is Phase.FAILED and not job.unknown) or (job.phase is Phase.CANCELLED and force):
+    elif job.phase is Phase.FAILED and not job.unknown:
+        revive(tx, job, order, force)
+    elif job.phase is Phase.CANCELLED and (force or _is_spent(tx, job, order)):
+        job.revoked = False
         revive(tx, job, order, force)
     else:
         merged = _merge(tx, job, order, force)
@@ -71,8 +74,8 @@ def submit(tx: Txn, order: Order, waiter: Waiter | None = None, force: bool = Fa
     return job, merged
 
 
-def current(tx: Txn, order: Order) -> Record | None:
-    """The record that the order's key still remembers."""
+def current(tx: Txn, order: Order, waiter: Waiter | None = None) -> Record | None:
+    """The record that the order's key still remembers. A flow's unfinished member is remembered for that flow."""
     job = tx.get(order.id, guess=bool(order.lane))
     if job and job.damaged:
         raise DamagedRecord(job.error and job.error.message)
@@ -80,7 +83,10 @@ def current(tx: Txn, order: Order) -> Record | None:
         if not job:
             raise JobNotFound(f"Job {order.id} has been forgotten")
         return job
-    if not job or (_is_spent(tx, job, order) and order.stamp not in (job.run, job.stamp or job.run)):
+    if not job:
+        return None
+    resumed = waiter and any((other.run, other.name) == (waiter.run, waiter.name) for other in job.waiters)
+    if _is_spent(tx, job, order) and not resumed and order.stamp not in (job.run, job.stamp or job.run):
         return None
     if order.fingerprint != job.fingerprint and job.kind is not Kind.UNDO:
         raise KeyConflict(f"{job} has this idempotency key with other arguments. Use a new key for new work.")

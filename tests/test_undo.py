@@ -328,3 +328,21 @@ def test_a_chain_killed_at_each_point_of_its_undo_refunds_once_and_charges_again
     for order in range(len(jobs)):
         chain(paid(order), ship.si(order)).delay().get(60)
         assert effects(order) == ["charge", "refund", "charge", "ship"]
+
+
+@idempotent_task(key="order_id")
+def set_status(order_id, status):
+    ledger.note("status", status)
+
+
+@local_stores
+def test_an_undo_may_have_the_key_of_its_own_step(site, local):
+    set_flag("ship refuses")
+    job = chain(step(set_status.si(1, "paid"), undo=set_status.si(1, "open")), ship.si(1)).delay()
+    local.drain()
+    assert (job.state, ledger.values("status")) == ("FAILURE", ["paid", "open"])
+    set_flag("ship refuses", False)
+    job.retry()
+    local.drain()
+    assert (job.state, ledger.values("status")) == ("SUCCESS", ["paid", "open", "paid"])
+    assert_empties(site, local)

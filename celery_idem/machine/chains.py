@@ -116,8 +116,9 @@ def _send_undo(tx: Txn, chain: Record, position: int, step: Member, id: str = ""
     assert undo
     undo = members.bound(tx, undo, step.result, step.identity)
     other = tx.get(undo.id)
-    if not id and other and other.cause not in ("", step.run) and other.phase is not Phase.SUCCEEDED:
-        id = digest(undo.id, step.run)  # The same call is still undoing another run, and each needs its own.
+    undoes_another = other and other.cause not in ("", step.run) and other.phase is not Phase.SUCCEEDED
+    if not id and (undoes_another or undo.id == step.job):
+        id = digest(undo.id, step.run)  # Its key is taken: by the undo of another run, or by the step itself.
     undo = replace(undo, id=id or undo.id, cause=step.run, since=step.ended)
     chain.undone = True
     jobs.wait_for(tx, chain, undo, f"undo{position}", -1)

@@ -110,7 +110,10 @@ class Selection:
         for page in chunks(self.scan(), PAGE):
             yield self._apply(action, page), cursor(page[-1])
         # A waiting job may have slipped past by moving to another shelf, which matters if it was to be stopped.
-        stragglers = replace(self, before=TOP, phases=self.phases - ENDED)
+        # An undo is no straggler: stopping its chain's step is what has set it off.
+        where = self.where or bool
+        waiting = replace(self, before=TOP, phases=self.phases - ENDED)
+        stragglers = replace(waiting, where=lambda job: not job.cause and where(job))
         for _ in range(PASSES if action in (actions.revoke, actions.forget) else 0):
             if not (changed := sum(stragglers._apply(action, page) for page in chunks(stragglers.scan(), PAGE))):
                 return

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from celery_idem import JobNotFound, Limit, RetryPolicy, chain, find_jobs, idempotent_task
+from celery_idem import JobNotFound, Limit, RetryPolicy, chain, find_jobs, idempotent_task, step
 from celery_idem.queries import ACTIONS, PAGE
 
 from . import ledger
@@ -141,3 +141,13 @@ def test_retrying_all_failures_resumes_each_flow_without_repeating_a_step(local)
     find_jobs(state="FAILURE").retry()
     assert local.drain() == 120
     assert [flow.get() for flow in flows] == [f"after {n}" for n in range(60)]
+
+
+@pytest.mark.parametrize("action", ["revoke", "forget"])
+def test_stopping_steps_in_bulk_spares_the_undos_that_it_sets_off(local, action):
+    limited.pause()
+    chain(step(echo.si("charge"), undo=echo.si("refund")), limited.si(1)).delay()
+    local.drain()
+    assert getattr(find_jobs(state="PENDING"), action)() == 1
+    local.drain()
+    assert ledger.values("echo") == ["charge", "refund"]

@@ -5,7 +5,17 @@ import os
 
 import pytest
 
-from celery_idem import FlowError, InProgress, ResultUnavailable, chain, get_job, group, idempotent_task, step
+from celery_idem import (
+    FlowError,
+    InProgress,
+    ResultUnavailable,
+    chain,
+    find_jobs,
+    get_job,
+    group,
+    idempotent_task,
+    step,
+)
 from celery_idem.flows.canvas import Compiler
 from celery_idem.orders import always_new
 from celery_idem.send import send
@@ -14,7 +24,7 @@ from . import ledger, shop
 from .faults import DAY, assert_consistent, assert_empties, rival_at
 from .ledger import set_flag, until
 from .shop import charge, critical, effects, mail, paid, refund, reserve, ship, whole_order
-from .tasks import callback
+from .tasks import broken, callback
 from .test_states import begin, fragile
 
 local_stores = pytest.mark.stores("memory", "redis", "postgres")
@@ -345,4 +355,15 @@ def test_an_undo_may_have_the_key_of_its_own_step(site, local):
     job.retry()
     local.drain()
     assert (job.state, ledger.values("status")) == ("SUCCESS", ["paid", "open", "paid"])
+    assert_empties(site, local)
+
+
+@local_stores
+def test_a_step_that_failed_with_an_undone_result_is_not_left_to_be_retried(site, local):
+    job = chain(step(charge.si(1), undo=refund.si(1)), broken.s()).delay()
+    local.drain()
+    set_flag("mended")
+    job.retry()
+    local.drain()
+    assert (job.state, find_jobs(state="FAILURE").retry()) == ("SUCCESS", 0)
     assert_empties(site, local)

@@ -67,10 +67,22 @@ def _next_step(tx: Txn, chain: Record, previous: Member | None, was: str) -> Non
     # Below `reached` the chain is going over old ground after an undo, and keeps what was not undone.
     if position < chain.reached and not was and (part := tx.part(chain, str(position))):
         was = part.tag
-    if was != SUCCESS or members.member(tx, chain, position).job != step.id:
+    before = members.member(tx, chain, position).job if was else step.id
+    if was != SUCCESS or before != step.id:
         jobs.wait_for(tx, chain, step, str(position), position, was)
+    if before != step.id:
+        _supersede(tx, chain, tx.get(before))
     chain.reached = max(chain.reached, position + 1)
     chain.forced = chain.forced and chain.reached > position + 1
+
+
+def _supersede(tx: Txn, chain: Record, job: Record | None) -> None:
+    """A failed step that was given a result which has since been undone must not be retried with other failures."""
+    failed = job and job.phase is Phase.FAILED and not job.unknown
+    if job and failed and not job.sent and all(waiter.run == chain.run for waiter in job.waiters):
+        job.waiters = ()
+        actions.revoke(tx, job)
+        job.expired = True  # Its key stays free.
 
 
 def turn_back(tx: Txn, chain: Record, error: Failure) -> None:

@@ -399,3 +399,37 @@ def test_a_revoked_inner_flow_is_resumed_where_it_stood_after_its_ttl(site, loca
     local.drain()
     assert (job.state, ran()) == ("SUCCESS", [("brief", "charge"), ("echo", "ship")])
     assert_consistent(local.engine.store)
+
+
+@idempotent_task(bind=True, ttl=0, retry=RetryPolicy(attempts=1))
+def hands_on(self, how):
+    ledger.note("hands on", how)
+    if how == "replace":
+        raise self.replace(broken.si("part"))
+    with Batch() as batch:
+        batch.add(echo.si(len(ledger.read("hands on"))))
+    if not ledger.flag("mended"):
+        raise ValueError(how)
+
+
+@local_stores
+@pytest.mark.parametrize("how", ["replace", "batch"])
+def test_a_change_after_a_failure_runs_a_job_afresh_that_had_handed_work_on(local, how):
+    job = chain(hands_on.si(how), constant.si("end")).delay()
+    local.drain()
+    ledger.set_flag("mended")
+    hands_on.delay(how)
+    local.drain()
+    first, second = ledger.read("hands on")
+    assert (job.state, first.key) == ("SUCCESS", second.key)
+
+
+@local_stores
+def test_a_change_during_a_replacement_that_fails_causes_one_more_run(local):
+    broken.pause()
+    hands_on.delay("replace")
+    local.drain()
+    hands_on.delay("replace")
+    broken.resume()
+    local.drain()
+    assert len(ledger.read("hands on")) == 2

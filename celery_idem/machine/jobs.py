@@ -47,7 +47,7 @@ def submit(tx: Txn, order: Order, waiter: Waiter | None = None, force: bool = Fa
     merged = False
     if job is None:
         job = create(tx, order)
-        job.undoer = waiter if order.undo else None
+        job.undoer = waiter if order.undo and not job.waiters else None
         start(tx, job, order)
     elif order.stamp and order.stamp in (job.run, job.stamp, job.again and job.again.stamp):
         pass  # The same request, delivered twice.
@@ -94,6 +94,8 @@ def current(tx: Txn, order: Order, waiter: Waiter | None = None) -> Record | Non
 
 
 def _is_spent(tx: Txn, job: Record, order: Order) -> bool:
+    if job.phase is Phase.FAILED and order.kind is Kind.TASK and job.ttl == 0 and not job.unknown:
+        return job.kind is not Kind.TASK or bool(job.batches)  # What it handed on dates from before this change.
     if job.phase is not Phase.SUCCEEDED and job.phase is not Phase.CANCELLED:
         return False
     if order.cause and order.cause != job.cause and (job.cause or job.due < order.since):
@@ -116,8 +118,11 @@ def create(tx: Txn, order: Order) -> Record:
     job = Record(*astuple(order)[: len(_CALL)])
     job.id, job.lane, job.run = order.id, order.lane, order.stamp or nonce()
     tx.create(job)
-    if old and old.phase is Phase.CANCELLED:
+    if old and old.phase in (Phase.CANCELLED, Phase.FAILED):
         job.effect = old.effect or old.run  # No success has been forgotten.
+        if old.phase is Phase.FAILED:
+            job.waiters = old.waiters
+            reopen(tx, job)
     job.args = tx.stash(job, "args", order.args)
     if order.kind is not Kind.TASK:
         give_steps(tx, job, order.steps)
@@ -377,10 +382,10 @@ def end(tx: Txn, job: Record, phase: Phase) -> None:
 
 def run_again(tx: Txn, job: Record, order: Order, waiters: list[Waiter]) -> Record:
     sent, job.again, job.sent_again = job.sent_again, None, False
-    failed = job.phase is Phase.FAILED
+    failed = job.phase is Phase.FAILED and not _is_spent(tx, job, order)
     if not failed:
         job = create(tx, order)
-        job.undoer = waiters[0] if len(waiters) == 1 and waiters[0].undoable and not sent else None
+        job.undoer = waiters[0] if len(waiters) == 1 and waiters[0].undoable and not (sent or job.waiters) else None
     job.sent = job.sent or sent
     job.waiters += tuple(replace(waiter, next_run=False) for waiter in waiters)
     if failed:

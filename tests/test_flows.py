@@ -4,7 +4,19 @@ import celery
 import pytest
 import redis
 
-from celery_idem import PER_CALL, Batch, Deadlock, RetryPolicy, chain, chord, get_job, group, idempotent_task, step
+from celery_idem import (
+    PER_CALL,
+    Batch,
+    Deadlock,
+    RetryPolicy,
+    chain,
+    chord,
+    find_jobs,
+    get_job,
+    group,
+    idempotent_task,
+    step,
+)
 from celery_idem.record import encode
 
 from . import ledger, servers
@@ -433,3 +445,31 @@ def test_a_change_during_a_replacement_that_fails_causes_one_more_run(local):
     broken.resume()
     local.drain()
     assert len(ledger.read("hands on")) == 2
+
+
+@local_stores
+@pytest.mark.parametrize("other", ["sent", "called"])
+def test_revoking_a_flow_spares_the_batch_of_a_step_that_someone_else_asked_for(local, other):
+    broken.pause()
+    opens_batch.delay("row") if other == "sent" else opens_batch("row")
+    job = chain(opens_batch.si("row"), echo.si("end")).delay()
+    local.drain()
+    job.revoke()
+    broken.resume()
+    local.drain()
+    assert (job.state, ran()) == ("REVOKED", [("opened", "row"), ("broken", "row")])
+
+
+@idempotent_task
+def revoked_while_it_adds(flow):
+    with Batch() as batch:
+        batch.add(echo.si("row"))
+        next(iter(find_jobs(task=f"celery_idem.{flow}"))).revoke()
+
+
+@local_stores
+@pytest.mark.parametrize("flow", [chain, group])
+def test_revoking_a_flow_reaches_the_batch_of_a_step_that_is_still_running(local, flow):
+    job = flow(revoked_while_it_adds.si(flow.__name__)).delay()
+    local.drain()
+    assert (job.state, ran()) == ("REVOKED", [])

@@ -337,8 +337,14 @@ def _report(tx: Txn, job: Record, waiter: Waiter, eager: bool = True) -> Waiter:
         if batches := [id for id in job.batches if (b := tx.get(id)) and b.phase is not Phase.SUCCEEDED]:
             tail = Order(id=digest("tail", job.run), lane=str(Lane(Kind.TAIL.task)), kind=Kind.TAIL)
             tail.args, tail.cause, tail.steps = member.result, job.run, tuple(Order(id=id) for id in batches)
+            if (job.sent or not job.waiters) and not tx.get(tail.id):
+                submit(tx, tail)  # Someone else has asked for the job, and so for its batches.
             flow = tx.get(waiter.flow)
             _submit_member(tx, tail, replace(waiter, stands_for=job.id), bool(flow and flow.forced))
+            if flow and flow.revoked:  # It could not call the batches off while the body ran.
+                flow.revoking = -1
+                tx.save(flow)
+                tx.stir(flow.id)
             return waiter
     elif job.error:
         member.error = replace(job.error, traceback="") if waiter.kind is Kind.BATCH else job.error

@@ -473,3 +473,16 @@ def test_revoking_a_flow_reaches_the_batch_of_a_step_that_is_still_running(local
     job = flow(revoked_while_it_adds.si(flow.__name__)).delay()
     local.drain()
     assert (job.state, ran()) == ("REVOKED", [])
+
+
+@local_stores
+@pytest.mark.parametrize("kind", [chain, group])
+def test_sending_a_flow_again_runs_a_member_that_expired_but_not_one_that_was_revoked(local, kind):
+    flow = kind(echo.si("expired").set(expires=5), echo.si("revoked"))
+    echo.delay("revoked").revoke()
+    flow.delay()
+    local.advance(10)
+    local.drain()
+    job = flow.delay()
+    local.drain()
+    assert (job.state, ran()) == ("FAILURE", [("echo", "expired")])

@@ -48,7 +48,7 @@ def advance(tx: Txn, flow: Record) -> None:
 def _send_next(tx: Txn, flow: Record) -> bool:
     """Send one commit's worth of members. True when none is left."""
     if flow.resuming is not None:
-        parts = tx.tagged(flow, [FAILURE, REVOKED] if flow.forced else [FAILURE], flow.resuming, STEP)
+        parts = tx.tagged(flow, [FAILURE, REVOKED], flow.resuming, STEP)
         orders = [Order(id=load_member(part.data).job) for part in parts]
         if flow.kind is Kind.GROUP:
             orders = [members.fed(tx, flow, jobs.steps_from(tx, flow, part.position)[0]) for part in parts]

@@ -311,3 +311,13 @@ def test_forget_frees_the_key_and_a_flow_that_awaits_it_sees_it_cancelled(local)
     assert (local.drain(), flow.state, type(flow.result)) == (0, "FAILURE", Cancelled)
     once("done")
     assert ledger.values("work") == ["done", "done"]
+
+
+def test_the_next_run_expires_only_with_the_last_of_its_calls(local):
+    end = begin(local, sync.delay("a"))
+    sync.apply_async(["a"], expires=5)
+    sync.delay("a")
+    end()
+    local.advance(10)
+    local.drain()
+    assert ledger.values("work") == ["a"]

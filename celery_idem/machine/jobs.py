@@ -200,8 +200,10 @@ def _merge(tx: Txn, job: Record, order: Order, force: bool) -> bool:
         _renew_steps(tx, job, order)
         resume(tx, job, force)
     if _needs_another_run(job, order) and order.lane:
-        first = job.again
-        job.again = replace(first or order, at=min(first.at, due) if first else due)
+        first, expires = job.again, _expiry(tx, order)
+        if first:
+            due, expires = min(first.at, due), expires and first.expires_at and max(expires, first.expires_at)
+        job.again = replace(first or order, at=due, expires_at=expires, expires_in=None)
         tx.save(job)
         return first is not None
     if job.phase is Phase.LATER and due < job.due:

@@ -367,3 +367,18 @@ def test_a_step_that_failed_with_an_undone_result_is_not_left_to_be_retried(site
     local.drain()
     assert (job.state, find_jobs(state="FAILURE").retry()) == ("SUCCESS", 0)
     assert_empties(site, local)
+
+
+@local_stores
+@pytest.mark.parametrize("nest", [lambda last: last, group, chain])
+def test_a_retry_of_all_failures_leaves_a_chain_alone_that_was_revoked_after_it_failed(site, local, nest):
+    set_flag("ship refuses")
+    job = chain(step(charge.si(1), undo=refund.si(1)), nest(ship.si(1))).delay()
+    local.drain()
+    job.revoke()
+    set_flag("ship refuses", False)
+    assert (job.state, find_jobs(state="FAILURE").retry()) == ("REVOKED", 0)
+    job.retry()
+    local.drain()
+    assert effects(1) == ["charge", "refund", "charge", "ship"]
+    assert_empties(site, local)

@@ -78,11 +78,10 @@ def _next_step(tx: Txn, chain: Record, previous: Member | None, was: str) -> Non
 
 def _supersede(tx: Txn, chain: Record, job: Record | None) -> None:
     """A failed step that was given a result which has since been undone must not be retried with other failures."""
-    failed = job and job.phase is Phase.FAILED and not job.unknown
-    if job and failed and not job.sent and all(waiter.run == chain.run for waiter in job.waiters):
-        job.waiters = ()
-        actions.revoke(tx, job)
-        job.expired = True  # Its key stays free.
+    if job and job.phase is Phase.FAILED:
+        job.waiters = tuple(w for w in job.waiters if (w.run, w.position) != (chain.run, chain.cursor))
+        job.expired = members.revoke_failed(tx, job)  # Its key stays free.
+        tx.save(job)
 
 
 def turn_back(tx: Txn, chain: Record, error: Failure) -> None:

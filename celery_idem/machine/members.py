@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from ..errors import Cancelled, DamagedRecord, KeyConflict
 from ..keys import digest
-from ..record import PENDING, REVOKED, Failure, Member, Order, Phase, Record, encode, load_member
+from ..record import FAILURE, PENDING, REVOKED, Failure, Member, Order, Phase, Record, Waiter, encode, load_member
 from ..stores import NEVER
 from . import actions, jobs, waiters
 from .txn import Txn
@@ -38,8 +38,8 @@ def hurry(tx: Txn, flow: Record) -> None:
 
 
 def call_off(tx: Txn, flow: Record) -> bool:
-    """Revoke the next open members that nobody else wants, and let go of the others. True when all are done."""
-    parts = tx.tagged(flow, [PENDING], flow.revoking, STEP) if flow.counts.open else []
+    """Revoke the next unfinished members that nobody else wants, and let go of the others. True when done."""
+    parts = tx.tagged(flow, [PENDING, FAILURE], flow.revoking, STEP) if flow.counts.open or flow.counts.failed else []
     found = [load_member(part.data) for part in parts]
     tx.load(member.awaited for member in found)
     for part, member in zip(parts, found, strict=True):
@@ -48,9 +48,12 @@ def call_off(tx: Txn, flow: Record) -> bool:
         job = tx.get(member.awaited)
         tx.check(member.awaited)
         mine = [w for w in job.waiters if (w.run, w.name) == (flow.run, part.name)] if job else []
+        if job and mine and mine[0].state == FAILURE:
+            revoke_failed(tx, job, mine[0])
+            continue
         if not job or not mine or mine[0].state != PENDING:
             # Either it has ended since it was listed, or it lost its waiters to damage and will never report.
-            if not (job and job.damaged) and (now := tx.part(flow, part.name)) and now == part:
+            if not (job and job.damaged) and part.tag == PENDING and tx.part(flow, part.name) == part:
                 tx.put(replace(part, tag=REVOKED, data=encode(replace(member, state=REVOKED))), flow.id, PENDING)
             continue
         others = any(waiter.state == PENDING and waiter.run != flow.run for waiter in job.waiters)
@@ -65,6 +68,16 @@ def call_off(tx: Txn, flow: Record) -> bool:
     if len(parts) == STEP:
         hurry(tx, flow)
     return len(parts) < STEP
+
+
+def revoke_failed(tx: Txn, job: Record, tie: Waiter | None = None) -> bool:
+    """Revoke a failed job that nobody wants any more, or it would be retried along with other failures."""
+    flows = (waiters.flow_of(tx, waiter) for waiter in job.waiters)
+    wanted = job.sent or any(flow and not flow.revoked for flow in flows)
+    if job.phase is not Phase.FAILED or job.unknown or job.damaged or wanted:
+        return False
+    job.waiters = tuple(waiters.mark_open(tx, job, waiter) if waiter == tie else waiter for waiter in job.waiters)
+    return actions.revoke(tx, job)
 
 
 def error_of(member: Member) -> Failure:

@@ -16,6 +16,7 @@ from .errors import InProgress, to_seconds
 from .job import Job
 from .machine import actions
 from .machine.txn import Txn
+from .machine.waiters import is_orphan
 from .record import ENDED, SECOND, STATES, Lane, Phase, Record, Shelf, check_state
 from .stores import NEVER
 from .worker.eager import eagerly
@@ -25,7 +26,7 @@ PASSES = 3
 Cursor = tuple[int, str]  # A job's time and id.
 TOP: Cursor = (NEVER - 1, "")
 ACTIONS: dict[str, Callable[[Txn, Record], bool]] = {
-    "retry": lambda tx, job: not job.unknown and actions.retry(tx, job),
+    "retry": lambda tx, job: not (job.unknown or is_orphan(tx, job)) and actions.retry(tx, job),
     "revoke": actions.revoke,
     "forget": actions.forget,
 }
@@ -95,7 +96,7 @@ class Selection:
         return (Job(self.engine, record.id, record) for record in filter(self.where, self.scan()))
 
     def retry(self) -> int:
-        """Retry them all, except those that failed with OutcomeUnknown. Returns how many it changed."""
+        """Retry them all, except those with OutcomeUnknown or whose flow is gone. Returns how many it changed."""
         return sum(changed for changed, _ in self.steps(ACTIONS["retry"]))
 
     def revoke(self) -> int:

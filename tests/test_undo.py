@@ -382,3 +382,18 @@ def test_a_retry_of_all_failures_leaves_a_chain_alone_that_was_revoked_after_it_
     local.drain()
     assert effects(1) == ["charge", "refund", "charge", "ship"]
     assert_empties(site, local)
+
+
+@local_stores
+@pytest.mark.parametrize("nest", [lambda last: last, group])
+def test_a_retry_of_all_failures_does_not_ship_for_an_undone_chain_that_was_forgotten(local, nest):
+    set_flag("ship refuses")
+    flow = chain(step(charge.si(1), undo=refund.si(1)), nest(ship.si(1)))
+    job = flow.delay()
+    local.drain()
+    job.forget()
+    set_flag("ship refuses", False)
+    assert (find_jobs(state="FAILURE").retry(), local.drain()) == (0, 0)
+    flow.delay()
+    local.drain()
+    assert effects(1) == ["charge", "refund", "charge", "ship"]

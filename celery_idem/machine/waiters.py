@@ -27,6 +27,11 @@ def ancestors(tx: Txn, record: Record, open_only: bool) -> Iterator[Record]:
                 yield flow
 
 
+def is_orphan(tx: Txn, job: Record) -> bool:
+    """Only flows that are gone have asked for it. The steps before it may have been undone."""
+    return all(above.waiters and not above.sent for above in (job, *ancestors(tx, job, open_only=False)))
+
+
 def refuse_cycle(tx: Txn, waiting: Record, awaited: Record) -> None:
     for above in (waiting, *ancestors(tx, waiting, open_only=True)):
         tx.check(above.id)

@@ -177,14 +177,16 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
         if most is not None and request.retries >= most:
             run.exhausted = True
             raise exc or self.MaxRetriesExceededError(f"Can't retry {self.name}[{request.id}]")
+        changed = None
         if args is not None or kwargs is not None or ROUTING.keys() & options:
             lane = Lane.parse(run.job.lane)
             call = (request.args if args is None else args, request.kwargs if kwargs is None else kwargs)
-            run.changed = run.plan.order(*call, {"queue": lane.queue, **lane.options, **options}, lambda _: nonce())
-        run.retry = Retry(exc=exc, when=eta or (self.default_retry_delay if countdown is None else countdown))
+            changed = run.plan.order(*call, {"queue": lane.queue, **lane.options, **options}, lambda _: nonce())
+        when = {"eta": eta} if eta else {"countdown": self.default_retry_delay if countdown is None else countdown}
+        retry = run.ask_retry(exc, when, changed)
         if throw:
-            raise run.retry
-        return run.retry  # type: ignore[no-any-return]
+            raise retry
+        return retry
 
     def replace(self, sig: Any) -> NoReturn:
         """End this run, and let the job take its outcome from a signature, canvas or flow."""

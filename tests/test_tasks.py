@@ -8,6 +8,7 @@ from datetime import date, datetime, timedelta, timezone
 
 import celery
 import pytest
+from celery import Task
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject
 
 from celery_idem import (
@@ -332,3 +333,35 @@ def test_an_eta_that_is_no_moment_is_refused_by_name(local, eta):
 def test_a_timeout_may_be_a_timedelta(local):
     with pytest.raises(celery.exceptions.TimeoutError, match="still PENDING"):
         echo.delay(1).get(timedelta(0))
+
+
+@in_memory
+def test_the_retry_of_a_task_that_a_job_calls_is_an_error_for_the_jobs_policy(local, site):
+    @site.app.task(base=IdempotentTask, shared=False, retry=RetryPolicy(attempts=2))
+    def caller():
+        assert ledger.note("caller") < 5
+        manual(1)
+
+    job = caller.delay()
+    assert (local.drain(), run_out(local, job), len(ledger.read("caller"))) == (1, "FAILURE", 2)
+
+
+@in_memory
+def test_self_retry_counts_in_before_start_and_stands_however_the_body_ends(local, site):
+    class NotYet(Task):
+        def before_start(self, id, args, kwargs):
+            ledger.write("before_start", args)
+            self.retry([2])
+
+    @site.app.task(base=IdempotentTask, shared=False, bind=True)
+    def quiet(self):
+        if not self.request.retries:
+            self.retry(eta=(datetime.now(timezone.utc) + timedelta(hours=1)).isoformat(), throw=False)
+            raise Ignore
+
+    job = quiet.delay()
+    local.drain()
+    local.advance(3000)
+    assert (local.drain(), run_out(local, job)) == (0, "SUCCESS")
+    never = site.app.task(name="never", base=type("Base", (NotYet, IdempotentTask), {}), shared=False)(echo.run)
+    assert (run_out(local, never.delay(1)), ledger.values("before_start")) == ("FAILURE", [[1], [2], [2], [2]])

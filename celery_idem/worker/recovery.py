@@ -26,7 +26,7 @@ def recover(engine: Engine, token: str, cause: BaseException | None, only: str =
             if cause is None:
                 runs.give_back(tx, job)
             elif isinstance(cause, TimeLimitExceeded) and job.kind is Kind.TASK and not job.damaged:
-                runs.finish(tx, job, judge(engine, engine.plans[job.task], job, cause))
+                runs.finish(tx, job, judge(engine.plans[job.task], job, cause))
             else:
                 runs.crash(tx, job, codec.dump_error(cause))
 

@@ -2,14 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
 from functools import cached_property
 from inspect import iscoroutine
 from time import monotonic
 from traceback import clear_frames
 from typing import Any
 
-from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded, TimeLimitExceeded
+from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry, SoftTimeLimitExceeded, TimeLimitExceeded
 from celery.utils.nodenames import gethostname
 
 from .. import codec
@@ -38,19 +37,14 @@ class LeaseLost(Ignore):  # type: ignore[misc]
     """Another run has the job now, so this one's outcome counts for nothing."""
 
 
-def judge(engine: Engine, plan: Plan, job: Record, error: BaseException) -> Outcome:
+def judge(plan: Plan, job: Record, error: BaseException) -> Outcome:
     """What an exception from the body means for the job."""
     if isinstance(error, Replaced):
         return error.outcome()
     if isinstance(error, Snooze | InProgress) or (isinstance(error, Reject) and error.requeue):
         delay = error.seconds if isinstance(error, Snooze) else jitter(0.5, 1)
         return Outcome(Phase.BACKOFF, delay=delay, counts=False)
-    failure = codec.dump_error(error.exc or error if isinstance(error, Retry) else error)
-    if isinstance(error, Retry):
-        when = Order()
-        set_timing(when, {"eta" if isinstance(error.when, datetime) else "countdown": error.when}, engine.app)
-        delay = max(0, (when.at - engine.clock.now()) / SECOND) if when.at else when.delay
-        return Outcome(Phase.BACKOFF, error=failure, delay=delay)
+    failure = codec.dump_error(error)
     if isinstance(error, Ignore | Reject):
         return Outcome(Phase.CANCELLED if isinstance(error, Ignore) else Phase.FAILED, error=failure)
     if plan.fragile and isinstance(error, SoftTimeLimitExceeded | TimeLimitExceeded):
@@ -88,7 +82,7 @@ class Run:
         self.opened_batch = False
         # Set by `self.retry()`.
         self.retry: Retry | None = None
-        self.changed: Order | None = None
+        self._next_try: Outcome | None = None
         self.exhausted = False
 
     @cached_property
@@ -137,7 +131,7 @@ class Run:
         if not self.done:  # `before_start` or the result backend raised before the body, or recording after it.
             cause = traced.info.retval if traced.info else traced.retval.exception
             known = None if self.plan.task.atomic else self.outcome  # An atomic body's has been rolled back.
-            self.record(known or judge(self.engine, self.plan, self.job, cause))
+            self.record(known or self._judge(cause))
         if traced.info:
             # Celery's report of an error takes 300 kB, in a cycle with the frames that only a full collection frees.
             clear_frames(traced.info.retval.__traceback__)
@@ -152,8 +146,12 @@ class Run:
         except Exception as error:
             if self.done and not self.done.value:
                 raise LeaseLost from error
-            if self.outcome and self.outcome.phase is Phase.BACKOFF and not isinstance(error, Retry):
+            if error is self.retry:
+                raise
+            if self.outcome and self.outcome.phase is Phase.BACKOFF:
                 raise Retry(exc=error, when=self.outcome.delay) from error
+            if isinstance(error, Retry):  # Celery would report that the job will run again.
+                raise MaxRetriesExceededError(str(error)) from error
             raise
         assert self.done and self.outcome
         if not self.done.value:
@@ -183,17 +181,32 @@ class Run:
                 return self._atomically(args, kwargs)
             value, outcome = self._call(args, kwargs)
         except Exception as error:
-            outcome = judge(self.engine, self.plan, self.job, error)
-            if self.exhausted and outcome.phase is Phase.BACKOFF:
-                outcome = Outcome(Phase.FAILED, error=outcome.error)
-            if isinstance(error, Retry):
-                outcome.order = self.changed
+            outcome = self._judge(error)
             self.engine.transactions.tidy()
             if not joined.get():  # Otherwise the job's record rolls back with the caller's savepoint.
                 self.record(outcome)
             raise
         self.record(outcome)
         return value
+
+    def ask_retry(self, exc: BaseException | None, when: Mapping[str, Any], changed: Order | None) -> Exception:
+        """As in Celery, the retry stands however the body then ends."""
+        timing = Order()
+        set_timing(timing, when, self.engine.app)
+        delay = max(0, (timing.at - self.engine.clock.now()) / SECOND) if timing.at else timing.delay
+        self.retry = Retry(exc=exc, when=when.get("eta", delay))
+        self._next_try = Outcome(Phase.BACKOFF, delay=delay, order=changed)
+        return self.retry  # type: ignore[no-any-return]
+
+    def _judge(self, error: BaseException) -> Outcome:
+        """Only the job's own `self.retry()` is counted by `max_retries`, so any other Retry is an ordinary error."""
+        if self.retry and self._next_try:
+            self._next_try.error = codec.dump_error(self.retry.exc or self.retry)
+            return self._next_try
+        outcome = judge(self.plan, self.job, error)
+        if self.exhausted and outcome.phase is Phase.BACKOFF and outcome.error:
+            return Outcome(Phase.FAILED, error=outcome.error)
+        return outcome
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Outcome]:
         began, inside = monotonic(), joined.set(None)

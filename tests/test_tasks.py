@@ -365,3 +365,19 @@ def test_self_retry_counts_in_before_start_and_stands_however_the_body_ends(loca
     assert (local.drain(), run_out(local, job)) == (0, "SUCCESS")
     never = site.app.task(name="never", base=type("Base", (NotYet, IdempotentTask), {}), shared=False)(echo.run)
     assert (run_out(local, never.delay(1)), ledger.values("before_start")) == ("FAILURE", [[1], [2], [2], [2]])
+
+
+@in_memory
+def test_a_job_does_not_take_the_replacement_of_a_task_that_it_calls(local, site):
+    @site.app.task(base=IdempotentTask, shared=False, bind=True)
+    def inner(self, value):
+        self.replace(echo.s(value))
+
+    @site.app.task(base=IdempotentTask, shared=False)
+    def outer():
+        return ["around", inner(1)]
+
+    job = outer.delay()
+    local.drain()
+    assert (job.state, inner(1)) == ("REVOKED", 1)
+    assert "replaced itself" in str(job.result)

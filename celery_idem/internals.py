@@ -72,7 +72,7 @@ def autodiscover(app: Any) -> None:
 
 
 class Traced(Task):  # type: ignore[misc]
-    """Celery calls `on_message` for each message, in place of its tracer, which is kept in `celery_tracer`."""
+    """Celery calls `idem_receive` for each message, in place of its tracer, which is kept in `celery_tracer`."""
 
     celery_tracer: Any = None
     _orig_run = None  # Stops Celery from wrapping `run` for `autoretry_for`.
@@ -85,14 +85,14 @@ class Traced(Task):  # type: ignore[misc]
 
     @property
     def __trace__(self) -> Any:
-        return self.on_message if self.celery_tracer else None
+        return self.idem_receive if self.celery_tracer else None
 
     @__trace__.setter
     def __trace__(self, tracer: Any) -> None:
         self.celery_tracer = tracer
 
     def _get_exec_options(self) -> dict[str, Any]:
-        return {**super()._get_exec_options(), **self.routing()}
+        return {**super()._get_exec_options(), **self.idem_routing()}
 
 
 class Message(Request):  # type: ignore[misc]
@@ -121,7 +121,7 @@ class Message(Request):  # type: ignore[misc]
         consumer.on_task_request(self)
 
     def on_end(self, cause: BaseException | str | None, dying: bool) -> None:
-        """Called once. The cause is a string if `on_message` returned an error. `dying` is about its process."""
+        """Called once. The cause is a string if `idem_receive` returned an error. `dying` is about its process."""
         raise NotImplementedError
 
     def _end(self, cause: BaseException | str | None, dying: bool = False) -> None:

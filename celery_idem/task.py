@@ -30,7 +30,7 @@ R = TypeVar("R")
 
 
 class IdempotentTask(messages.Receiver, Generic[P, R]):
-    """A task whose calls are jobs in the store."""
+    """A task whose calls are jobs in the store. Its helpers have names that no project's class would use."""
 
     name: str
     key: KeyOption = None
@@ -69,12 +69,12 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
                 return run.traced(args, kwargs)
             return direct.call(Engine.of(self.app), self.name, args, kwargs)
 
-        cls.__call__, cls.body = guarded, inner  # type: ignore[method-assign]
+        cls.__call__, cls.idem_body = guarded, inner  # type: ignore[method-assign]
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.run(*args, **kwargs)  # type: ignore[no-any-return]
 
-    body = __call__  # What a job runs: `run`, inside any `__call__` of the project's own.
+    idem_body = __call__  # What a job runs: `run`, inside any `__call__` of the project's own.
 
     def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         return self.apply_async(args, kwargs)
@@ -94,7 +94,7 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
         if task_id or link or link_error or shadow:
             options.update(task_id=task_id, producer=producer, link=link, link_error=link_error, shadow=shadow)
         try:
-            return self._send(args or (), kwargs or {}, options)
+            return self.__send(args or (), kwargs or {}, options)
         except StoreUnavailable:
             # A plain task's canvas would end here. As a message, its next step waits in the broker for the store.
             if running.get() or not internals.worker_task() or not native.is_native(options):
@@ -118,31 +118,33 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
         **options: Any,
     ) -> Any:
         """Run a job here, with its retries, through the same guard as on a worker."""
-        job = self._send(args or (), kwargs or {}, options, here=True)
+        job = self.__send(args or (), kwargs or {}, options, here=True)
         if (self.app.conf.task_eager_propagates if throw is None else throw) and job.failed():
             raise job.result
         # It may be running elsewhere. One that is still waiting is paused or snoozes for ever, and is left so.
         outcome = None if job.state in (PENDING, RETRY) else job.get(propagate=False, disable_sync_subtasks=False)
         return EagerResult(job.id, outcome, job.state, job.traceback, name=self.name)
 
-    def _send(
+    def __send(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any], here: bool = False
     ) -> Job[R]:
         engine = Engine.of(self.app)
         if native.is_native(options):
-            return native.adopt(engine, self.name, args, kwargs, self._derived(args, kwargs, options), here)
-        order = self._order(engine, args, kwargs, options)
+            return native.adopt(engine, self.name, args, kwargs, self.__derived(args, kwargs, options), here)
+        order = self.__order(engine, args, kwargs, options)
         return send(engine, [order], here).job(engine, order)
 
-    def _order(
+    def __order(
         self, engine: Engine, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
     ) -> Order:
-        options = self._derived(args, kwargs, options)
+        options = self.__derived(args, kwargs, options)
         order = engine.plans[self.name].order(args, kwargs, options, numbering())
         add_headers(order, args, kwargs, options)
         return order
 
-    def _derived(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> Mapping[str, Any]:
+    def __derived(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> Mapping[str, Any]:
         """Add what Celery works out for a message: the mark of beat, and a shadow name."""
         if headers := beat.marked(options.get("headers")):
             options = {**options, "headers": headers}
@@ -155,7 +157,7 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
         if unusable := [key for key in ("link", "link_error", "task_id") if options.get(key)]:
             raise TypeError(f"{self.name}.delay_many does not take {unusable[0]}=. Add chains to a Batch instead.")
         engine = Engine.of(self.app)
-        orders = (self._order(engine, args, {}, options) for args in calls)
+        orders = (self.__order(engine, args, {}, options) for args in calls)
         return sum(send(engine, chunk).new for chunk in chunks(orders))
 
     def retry(

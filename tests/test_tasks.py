@@ -381,3 +381,24 @@ def test_a_job_does_not_take_the_replacement_of_a_task_that_it_calls(local, site
     local.drain()
     assert (job.state, inner(1)) == ("REVOKED", 1)
     assert "replaced itself" in str(job.result)
+
+
+@in_memory
+def test_a_class_based_task_may_use_ordinary_names_for_its_own_methods(local, site):
+    class Mail(IdempotentTask):
+        name = "mail"
+
+        def body(self, user):
+            return f"Dear {user}"
+
+        def _send(self, text):
+            return text.upper()
+
+        def run(self, user):
+            return self._send(self.body(user))
+
+    job = site.app.register_task(Mail()).delay("Ann")
+    assert (local.drain(), job.get()) == (1, "DEAR ANN")
+    added = {name for name in set(dir(IdempotentTask)) - set(dir(Task)) if callable(getattr(IdempotentTask, name))}
+    public = {"delay_many", "delay_on_commit", "apply_async_on_commit", "pause", "resume"}
+    assert {name for name in added if "idem" not in name.lower() and not name.startswith("__")} == public

@@ -36,11 +36,11 @@ class Receiver(internals.Traced):
 
     Strategy = "celery_idem.worker.messages:strategy"
 
-    def routing(self) -> dict[str, Any]:
+    def idem_routing(self) -> dict[str, Any]:
         """Where `send_task` sends a message for a task that it knows."""
         return dict(Engine.of(self.app).plans[self.name].routing)
 
-    def on_message(self, id: str, args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
+    def idem_receive(self, id: str, args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
         """Runs in the pool, once for each message."""
         engine = Engine.of(self.app)
         try:
@@ -56,7 +56,7 @@ class Receiver(internals.Traced):
             return internals.traced(error)
         return internals.traced()
 
-    def tracer(self, id: str, args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
+    def idem_tracer(self, id: str, args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
         """Celery's own tracer, for one job. A result backend that is down must not end the slice."""
         try:
             if not request.get("ignore_result", self.ignore_result):

@@ -211,7 +211,7 @@ class Run:
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Outcome]:
         began, inside = monotonic(), joined.set(None)
         try:
-            value = self.plan.task.body(*args, **kwargs)
+            value = self.plan.task.idem_body(*args, **kwargs)
             if iscoroutine(value):
                 self.engine.transactions.tidy_for_async()
                 value = asyncio.run(value)

@@ -146,7 +146,7 @@ class Slice:
         return self._from_lane(self._engine.transact(self._claim))
 
     def _tracer(self, name: str) -> Any:
-        return self._engine.app.tasks[name].tracer
+        return self._engine.app.tasks[name].idem_tracer
 
     def _claim(self, tx: Txn) -> None:
         claim(tx, self._lane, self._token)

@@ -12,7 +12,7 @@ from kombu.utils.imports import symbol_by_name
 from . import beat, internals
 from .conf import ROUTING
 from .engine import Engine
-from .errors import StoreUnavailable
+from .errors import ConfigError, StoreUnavailable
 from .flows import native
 from .job import Job
 from .keys import KeyOption, nonce
@@ -52,6 +52,11 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
         super().__init_subclass__(**kwargs)
         if "over_app_task" in vars(cls):  # Only now is the app known, whose base class `@shared_task` would use.
             cls.__bases__ = (_combined(cls.app.Task, vars(cls)["over_app_task"]),)
+        for base in cls.__mro__[cls.__mro__.index(internals.Traced) + 1 : cls.__mro__.index(Task)]:
+            if hidden := sorted(vars(base).keys() & {"__call__", "apply", "apply_async", "delay", "replace", "retry"}):
+                raise ConfigError(
+                    f"{cls.__name__} must list {base.__name__} before IdempotentTask, or its {hidden[0]} never runs"
+                )
         # The option `retry` arrives as an attribute, where it would hide the method.
         if "retry" in vars(cls) and not callable(vars(cls)["retry"]):
             cls.retry_policies = vars(cls)["retry"]

@@ -12,6 +12,7 @@ from celery import Task
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject
 
 from celery_idem import (
+    ConfigError,
     IdemError,
     IdempotentTask,
     OutcomeUnknown,
@@ -402,3 +403,15 @@ def test_a_class_based_task_may_use_ordinary_names_for_its_own_methods(local, si
     added = {name for name in set(dir(IdempotentTask)) - set(dir(Task)) if callable(getattr(IdempotentTask, name))}
     public = {"delay_many", "delay_on_commit", "apply_async_on_commit", "pause", "resume"}
     assert {name for name in added if "idem" not in name.lower() and not name.startswith("__")} == public
+
+
+@in_memory
+def test_a_base_class_that_would_be_skipped_is_refused(local, site):
+    class Tenant(Task):
+        def __call__(self, *args, **kwargs):
+            return ["tenant", super().__call__(*args, **kwargs)]
+
+    body = {"name": "import", "run": lambda self, n: n}
+    with pytest.raises(ConfigError, match="must list Tenant before IdempotentTask"):
+        type("Import", (IdempotentTask, Tenant), body)
+    assert site.app.register_task(type("Import", (Tenant, IdempotentTask), body))(1) == ["tenant", 1]

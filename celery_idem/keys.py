@@ -26,6 +26,7 @@ KeyOption = str | Sequence[str] | Callable[..., Any] | PerCall | None
 
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 _Kind = inspect.Parameter
+_ANY_CALL = inspect.signature(lambda *args, **kwargs: None)
 _TYPES: dict[str, type] = {"int": int, "str": str, "UUID": UUID, "Decimal": Decimal}
 
 
@@ -111,12 +112,23 @@ def _as_type(value: Any, kind: type | None) -> Any:
     return value
 
 
+def _misfit(signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        return str(error)
+    return ""
+
+
 class Parameters:
     """A task's parameters, and what they make of a call."""
 
-    def __init__(self, name: str, function: Callable[..., Any], key: KeyOption) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], key: KeyOption, typing: bool = True) -> None:
         self.name = name
         self.signature = inspect.signature(function)
+        # What Celery checks a call against. A decorator or a base class may add arguments, or take some away.
+        self._outer = inspect.signature(function, follow_wrapped=False) if typing else _ANY_CALL
+        self._wrapped = not typing or hasattr(function, "__wrapped__")
         declared = self.signature.parameters.values()
         self.positional = tuple(p.name for p in declared if p.kind <= _Kind.POSITIONAL_OR_KEYWORD)
         required = [p for p in declared if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -149,8 +161,17 @@ class Parameters:
     def _typed(self, parameter: str, value: Any) -> Any:
         return _as_type(value, self._types.get(parameter, self._kwargs_type))
 
+    def _misfit(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        return _misfit(self.signature, args, kwargs) if kwargs or len(args) not in self._fitting else ""
+
+    def _is_opaque(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """The call fits only what is around the function, so its positional arguments have no known names."""
+        if not self._wrapped or (args and isinstance(self.key, list | tuple)):
+            return False
+        return bool(self._misfit(args, kwargs)) and not _misfit(self._outer, args, kwargs)
+
     def typed(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        if not self._converts:
+        if not self._converts or self._is_opaque(args, kwargs):
             return list(args), dict(kwargs)
         head = map(self._typed, self.positional, args)
         rest = (_as_type(value, self._args_type) for value in args[len(self.positional) :])
@@ -158,11 +179,11 @@ class Parameters:
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments that were passed, by parameter name, with any extra positional ones under "*"."""
-        if kwargs or len(args) not in self._fitting:
-            try:
-                self.signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise BadArguments(f"{self.name}{self.signature} cannot take this call: {error}") from None
+        if misfit := self._misfit(args, kwargs):
+            if self._is_opaque(args, kwargs):
+                return {**kwargs, "*": args}
+            hint = ". If a decorator changes its arguments, pass them by keyword." if self._wrapped and args else ""
+            raise BadArguments(f"{self.name}{self.signature} cannot take this call: {misfit}{hint}")
         named = dict(zip(self.positional, args, strict=False), **kwargs)
         if extra := args[len(self.positional) :]:
             named["*"] = extra
@@ -180,10 +201,12 @@ class Parameters:
     def own_key(self, named: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         """The key of a task that sets `key` to names or a function."""
         if callable(self.key):
-            bound = self.signature.bind(*args, **kwargs)
-            bound.apply_defaults()
+            if not self._is_opaque(args, kwargs):
+                bound = self.signature.bind(*args, **kwargs)
+                bound.apply_defaults()
+                args, kwargs = bound.args, bound.kwargs
             try:
-                return _checked(self.key(*bound.args, **bound.kwargs), self.name)
+                return _checked(self.key(*args, **kwargs), self.name)
             except BadArguments:
                 raise
             except Exception as error:

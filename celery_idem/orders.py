@@ -39,7 +39,7 @@ class Plan:
         self.task, self.name = task, task.name
         name = self.name
         configured = settings.for_task(name)
-        self.parameters = Parameters(name, task.run, task.key)
+        self.parameters = Parameters(name, task.run, task.key, task.typing)
         self.ttl = FOREVER if task.ttl is None else to_seconds(task.ttl, f"{name}: ttl")
         if task.on_crash not in ("retry", "fail"):
             raise ConfigError(f'{name}: on_crash must be "retry" or "fail", not {task.on_crash!r}')

@@ -4,6 +4,10 @@ import enum
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from typing import Annotated, Optional
+
+
+from functools import wraps
+from typing import Optional
 from uuid import UUID
 
 import pytest
@@ -287,3 +291,31 @@ def test_a_type_inside_annotated_counts(local, site, annotation):
         pass
 
     assert ship.delay("42") == ship.delay(42)
+
+
+def test_a_decorator_or_a_base_class_may_change_the_arguments(local, site):
+    class Tenant(IdempotentTask):
+        def __call__(self, *args, tenant, **kwargs):
+            return [tenant, super().__call__(*args, **kwargs)]
+
+    def with_session(function):
+        @wraps(function)
+        def wrapper(*args, **kwargs):
+            return function("session", *args, **kwargs)
+
+        return wrapper
+
+    def body(session: str, order: int):
+        return [session, order]
+
+    def task(name, function, base=IdempotentTask, **options):
+        return site.app.task(name=name, base=base, shared=False, **options)(function)
+
+    injected, keyed = task("injected", with_session(body)), task("keyed", with_session(body), key="order")
+    jobs = [injected.delay(1), injected.delay(2), keyed.delay(order=3)]
+    jobs.append(task("untyped", echo.run, Tenant, typing=False).delay(4, tenant="acme"))
+    assert injected.delay(1).duplicate
+    local.drain()
+    assert [job.get() for job in jobs] == [["session", 1], ["session", 2], ["session", 3], ["acme", 4]]
+    with pytest.raises(BadArguments, match="by keyword"):
+        keyed.delay(3)

@@ -215,6 +215,17 @@ class Parameters:
         values = [self.value(named, parameter) for parameter in self.key]
         return _checked(values[0] if len(values) == 1 else values, self.name)
 
+    def amended(
+        self, old: tuple[Any, Any], args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
+    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """A call with new `args`, new `kwargs` or both. A new value wins, however the old one was spelled."""
+        if args is not None:
+            taken = self.positional[: len(args)]
+            return args, {k: v for k, v in old[1].items() if k not in taken} if kwargs is None else kwargs
+        rest = dict(old[1] if kwargs is None else kwargs)
+        head = [rest.pop(name, value) for name, value in zip(self.positional, old[0], strict=False)]
+        return [*head, *old[0][len(head) :]], rest
+
     def rebound(
         self, names: Sequence[str], args: list[Any], kwargs: dict[str, Any]
     ) -> tuple[list[Any], dict[str, Any]]:

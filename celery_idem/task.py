@@ -187,7 +187,7 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
         changed = None
         if args is not None or kwargs is not None or ROUTING.keys() & options:
             lane = Lane.parse(run.job.lane)
-            call = (request.args if args is None else args, request.kwargs if kwargs is None else kwargs)
+            call = run.plan.parameters.amended((request.args, request.kwargs), args, kwargs)
             changed = run.plan.order(*call, {"queue": lane.queue, **lane.options, **options}, lambda _: nonce())
         when = {"eta": eta} if eta else {"countdown": self.default_retry_delay if countdown is None else countdown}
         retry = run.ask_retry(exc, when, changed)

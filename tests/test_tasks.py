@@ -415,3 +415,15 @@ def test_a_base_class_that_would_be_skipped_is_refused(local, site):
     with pytest.raises(ConfigError, match="must list Tenant before IdempotentTask"):
         type("Import", (IdempotentTask, Tenant), body)
     assert site.app.register_task(type("Import", (Tenant, IdempotentTask), body))(1) == ["tenant", 1]
+
+
+@in_memory
+def test_self_retry_changes_an_argument_however_it_was_spelled(local, site):
+    @site.app.task(base=IdempotentTask, shared=False, bind=True)
+    def paged(self, how, page=1):
+        if page == 1:
+            self.retry(**{"args": {"args": [how, 2]}, "kwargs": {"kwargs": {"page": 2}}}[how])
+        return page
+
+    for job in paged.delay("kwargs", 1), paged.delay(how="args"):
+        assert (run_out(local, job), job.result) == ("SUCCESS", 2)

@@ -40,6 +40,12 @@ def dumps(value: Any, serializer: str = "json", what: str = "The value") -> str:
     return text
 
 
+def serializer_of(text: str) -> str | None:
+    """The serializer that made this text, unless it is JSON."""
+    content_type = text[1 : text.find(" ")] if text.startswith(OTHER_FORMAT) else None
+    return serialization.registry.type_to_name.get(content_type)
+
+
 def accepted_by(app: Any) -> list[str]:
     """The formats that Celery's own settings let this process read."""
     return [*app.conf.accept_content, *(app.conf.result_accept_content or ())]

@@ -116,7 +116,7 @@ class Plan:
     def complete(self, step: Order, result: Any, identity: str) -> Order:
         given, kwargs = codec.loads(step.args, codec.accepted_by(self.task.app))
         args, kwargs = self.parameters.typed(*self.parameters.rebound(step.names, [result, *given], kwargs))
-        stored = self._stored(args, kwargs, len(args), None)
+        stored = self._stored(args, kwargs, len(args), codec.serializer_of(step.args))
         order = replace(step, args=stored.args, names=stored.names, partial=False)
         named = self.parameters.by_name(args, kwargs)
         if identity:

@@ -9,16 +9,16 @@ from celery.exceptions import Retry
 from celery.result import EagerResult
 from kombu.utils.imports import symbol_by_name
 
-from . import beat, internals
+from . import beat, codec, internals
 from .conf import ROUTING
 from .engine import Engine
 from .errors import ConfigError, StoreUnavailable
 from .flows import native
 from .job import Job
-from .keys import KeyOption, nonce
+from .keys import KeyOption
 from .limits import Limit
 from .machine import actions
-from .orders import add_headers
+from .orders import add_headers, always_new
 from .record import DEFAULT_TTL, PENDING, RETRY, Lane, Order
 from .retry import RetryPolicy
 from .send import chunks, send
@@ -188,7 +188,8 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
         if args is not None or kwargs is not None or ROUTING.keys() & options:
             lane = Lane.parse(run.job.lane)
             call = run.plan.parameters.amended((request.args, request.kwargs), args, kwargs)
-            changed = run.plan.order(*call, {"queue": lane.queue, **lane.options, **options}, lambda _: nonce())
+            kept = {"queue": lane.queue, **lane.options, "serializer": codec.serializer_of(run.stored_arguments())}
+            changed = run.plan.order(*call, {**kept, **options, "idempotency_key": "the job keeps its own"}, always_new)
         when = {"eta": eta} if eta else {"countdown": self.default_retry_delay if countdown is None else countdown}
         retry = run.ask_retry(exc, when, changed)
         if throw:

@@ -6,6 +6,10 @@ import signal
 import time
 from datetime import date, datetime, timedelta, timezone
 
+
+from datetime import datetime, timedelta, timezone
+from fractions import Fraction
+
 import celery
 import pytest
 from celery import Task
@@ -19,6 +23,7 @@ from celery_idem import (
     ResultUnavailable,
     RetryPolicy,
     Snooze,
+    chain,
     current_job,
     idempotent_task,
 )
@@ -427,3 +432,12 @@ def test_self_retry_changes_an_argument_however_it_was_spelled(local, site):
 
     for job in paged.delay("kwargs", 1), paged.delay(how="args"):
         assert (run_out(local, job), job.result) == ("SUCCESS", 2)
+
+
+@in_memory
+def test_the_serializer_of_a_call_holds_when_its_arguments_are_stored_again(local):
+    local.configure(accept_content=["json", "pickle"])
+    step = chain(echo.si(0), manual.s({"a set"}).set(serializer="pickle")).delay()
+    retried = manual.apply_async([Fraction(1)], serializer="pickle", idempotency_key="x")
+    run_out(local, step)
+    assert (ledger.values("manual").count(["{'a set'}", 0]), retried.result) == (1, "again")

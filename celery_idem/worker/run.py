@@ -89,8 +89,11 @@ class Run:
     def calls(self) -> Calls:
         return Calls(self.job.run)
 
+    def stored_arguments(self) -> str:
+        return unstash(joined.get() or self.engine.store, self.job, "args")
+
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
-        args, kwargs = self.engine.decode(unstash(joined.get() or self.engine.store, self.job, "args"))
+        args, kwargs = self.engine.decode(self.stored_arguments())
         return self.plan.parameters.rebound(self.job.names, args, kwargs)
 
     def request(self, **extra: Any) -> dict[str, Any]:

@@ -166,6 +166,7 @@ class Plan:
         if self._lane and not chosen:
             return self._lane
         wishes = {key: value for key, value in {**self.routing, **chosen}.items() if value is not None}
+        wishes = {**{key: options[key] for key in options.keys() - ROUTING.keys()}, **wishes}  # For a router to read.
         route = app.amqp.router.route(wishes, self.name, args, kwargs, self.task)
         route = {key: getattr(route[key], "name", route[key]) for key in ROUTING if route.get(key) is not None}
         for key in ("queue", "exchange", "routing_key"):

@@ -441,3 +441,14 @@ def test_the_serializer_of_a_call_holds_when_its_arguments_are_stored_again(loca
     retried = manual.apply_async([Fraction(1)], serializer="pickle", idempotency_key="x")
     run_out(local, step)
     assert (ledger.values("manual").count(["{'a set'}", 0]), retried.result) == (1, "again")
+
+
+@in_memory
+def test_a_router_sees_the_options_of_the_call(local):
+    def by_tenant(name, args, kwargs, options, **_):
+        return {"queue": options.get("headers", {}).get("tenant", "celery")}
+
+    local.configure(task_routes=[by_tenant])
+    echo.apply_async([1], headers={"tenant": "low"})
+    local.drain()
+    assert [run.queue for run in ledger.read("echo")] == ["low"]

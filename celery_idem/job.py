@@ -11,6 +11,7 @@ from uuid import UUID
 from celery import Celery
 from celery.exceptions import TimeoutError
 from celery.result import assert_will_not_block
+from vine import promise
 
 from . import codec
 from .engine import Engine
@@ -101,6 +102,10 @@ class Job(Generic[R]):
         return record
 
     @property
+    def app(self) -> Celery:
+        return self._engine.app
+
+    @property
     def task_id(self) -> str:
         return self.id
 
@@ -187,11 +192,25 @@ class Job(Generic[R]):
                 raise TimeoutError(f"{record} is still {record.state} after {limit} s")
             self._engine.sleep(min(0.001 + waited / 10, interval))
         outcome = self._outcome(record)
+        if on_ready := vars(self).pop("_on_ready", None):
+            on_ready(self)
         if propagate and record.phase is not Phase.SUCCEEDED:
             raise outcome
         return outcome  # type: ignore[no-any-return]
 
     wait = get
+
+    def then(self, callback: Any, on_error: Any = None, weak: bool = False) -> Any:
+        """For ResultSet, which subscribes to its members. Nothing is pushed to a Job, so `get()` makes the call."""
+        return vars(self).setdefault("_on_ready", promise()).then(callback, on_error)
+
+    def maybe_throw(self, propagate: bool = True, callback: Callable[[str, Any], Any] | None = None) -> Any:
+        if not self.ready():
+            return None
+        value = self.get(propagate=propagate)
+        if callback:
+            callback(self.id, value)
+        return value
 
     def members(self, state: str | None = None) -> Iterator["Job[Any]"]:
         """A flow's members in order, read a page at a time. Those of a chain appear as they are sent."""

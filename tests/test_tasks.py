@@ -14,6 +14,7 @@ import celery
 import pytest
 from celery import Task
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject
+from celery.result import ResultSet
 
 from celery_idem import (
     ConfigError,
@@ -452,3 +453,14 @@ def test_a_router_sees_the_options_of_the_call(local):
     echo.apply_async([1], headers={"tenant": "low"})
     local.drain()
     assert [run.queue for run in ledger.read("echo")] == ["low"]
+
+
+@in_memory
+def test_jobs_can_be_joined_in_a_result_set(local):
+    results, seen = ResultSet([echo.delay(1), pay.delay(["bug"])]), []
+    results.results[0].then(seen.append)
+    assert (results.ready(), results.maybe_throw()) == (False, None)
+    local.drain()
+    assert (results.completed_count(), results.join(propagate=False)[0], seen) == (1, 1, results.results[:1])
+    with pytest.raises(KeyError):
+        results.maybe_throw()

@@ -79,7 +79,7 @@ class Plan:
 
         retries = task.retry_kwargs.get("max_retries", task.max_retries)
         attempts = sys.maxsize if retries is None else retries + 1
-        return RetryPolicy(task.dont_autoretry_for, 1), RetryPolicy(task.autoretry_for, attempts, wait)
+        return RetryPolicy(tuple(task.dont_autoretry_for), 1), RetryPolicy(tuple(task.autoretry_for), attempts, wait)
 
     def order(
         self,

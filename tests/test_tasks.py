@@ -64,7 +64,7 @@ policies = [RetryPolicy(on=Declined, attempts=1, no_effect=True), RetryPolicy(on
 pay = idempotent_task(name="pay", retry=policies)(act)
 default = idempotent_task(name="default")(act)
 fragile = idempotent_task(name="fragile", on_crash="fail")(act)
-auto = idempotent_task(name="auto", autoretry_for=(Exception,), dont_autoretry_for=(KeyError,), max_retries=2)(act)
+auto = idempotent_task(name="auto", autoretry_for=(Exception,), dont_autoretry_for={KeyError}, max_retries=2)(act)
 
 
 @idempotent_task(bind=True, max_retries=2)

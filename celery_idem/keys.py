@@ -102,6 +102,8 @@ def _as_type(value: Any, kind: type | None) -> Any:
     """The value as its annotated type, if that loses nothing."""
     if kind is None or type(value) is kind or not isinstance(value, str | int | float | Decimal | UUID):
         return value
+    if isinstance(value, bool) and kind is not int:  # "False" would be true.
+        return value
     if isinstance(value, enum.Enum):
         return _as_type(value.value, kind)
     with suppress(ValueError, ArithmeticError):

@@ -3,11 +3,8 @@
 import enum
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
-from typing import Annotated, Optional
-
-
 from functools import wraps
-from typing import Optional
+from typing import Annotated, Optional
 from uuid import UUID
 
 import pytest
@@ -319,3 +316,12 @@ def test_a_decorator_or_a_base_class_may_change_the_arguments(local, site):
     assert [job.get() for job in jobs] == [["session", 1], ["session", 2], ["session", 3], ["acme", 4]]
     with pytest.raises(BadArguments, match="by keyword"):
         keyed.delay(3)
+
+
+@in_memory
+def test_false_does_not_become_text(local, site):
+    @site.app.task(base=IdempotentTask, shared=False)
+    def greet(title: str):
+        return title
+
+    assert greet(False) is False

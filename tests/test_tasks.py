@@ -5,9 +5,6 @@ import os
 import signal
 import time
 from datetime import date, datetime, timedelta, timezone
-
-
-from datetime import datetime, timedelta, timezone
 from fractions import Fraction
 
 import celery
@@ -31,7 +28,7 @@ from celery_idem import (
 
 from . import ledger
 from .ledger import until
-from .tasks import QUICK, echo
+from .tasks import QUICK, broken, echo
 
 in_memory = pytest.mark.stores("memory")
 
@@ -375,19 +372,22 @@ def test_self_retry_counts_in_before_start_and_stands_however_the_body_ends(loca
 
 
 @in_memory
-def test_a_job_does_not_take_the_replacement_of_a_task_that_it_calls(local, site):
+@pytest.mark.parametrize("mended", [True, False])
+def test_a_job_waits_for_the_replacement_of_a_task_that_it_calls_and_hears_of_its_failure(local, site, mended):
     @site.app.task(base=IdempotentTask, shared=False, bind=True)
     def inner(self, value):
-        self.replace(echo.s(value))
+        self.replace(broken.s(value))
 
-    @site.app.task(base=IdempotentTask, shared=False)
+    @site.app.task(base=IdempotentTask, shared=False, retry=RetryPolicy(attempts=2))
     def outer():
-        return ["around", inner(1)]
+        return ["around", inner("x")]
 
+    ledger.set_flag("mended", mended)
     job = outer.delay()
-    local.drain()
-    assert (job.state, inner(1)) == ("REVOKED", 1)
-    assert "replaced itself" in str(job.result)
+    run_out(local, job)
+    assert (job.state, repr(job.result)) == (
+        ("SUCCESS", "['around', 'x']") if mended else ("FAILURE", "ValueError('x')")
+    )
 
 
 @in_memory

@@ -1,8 +1,11 @@
 """How a run begins and ends. Every way out of a lease is here."""
 
+from copy import copy
+
 from msgspec import Struct
 from msgspec.structs import replace
 
+from .. import codec
 from ..errors import Cancelled, Deadlock, InProgress, OutcomeUnknown
 from ..keys import nonce
 from ..record import PENDING, SECOND, WAITING, Attempt, Failure, Gate, Kind, Order, Phase, Record
@@ -57,13 +60,14 @@ def borrow(tx: Txn, order: Order, token: str) -> Record:
         jobs.reset(tx, job, order)
         job.sent = False
     else:
+        found = copy(job)  # The caller has to hear of a failure, or it would resume a replacement without end.
         if job.kind is not Kind.TASK and job.phase is Phase.FAILED:
             jobs.resume(tx, job, force=False)
         if job.phase is Phase.PARKED:
             for caller in tx.world.store.held(token):
                 waiters.refuse_cycle(tx, tx.get(caller.id) or Record.load(caller), job)
         waiters.rely(tx, job)
-        return job
+        return found
     job.borrowed, job.undoer = due, None
     return take(tx, job, token)
 
@@ -74,6 +78,8 @@ def refusal(job: Record) -> Exception:
         return Cancelled(f"{job} was revoked. Retry or forget it to run it again.")
     if job.unknown:
         return OutcomeUnknown(f"{job} was interrupted and may have had its effect. Resolve or retry it.")
+    if job.phase is Phase.FAILED and job.error:
+        return codec.load_error(job.error)
     return InProgress(f"{job} is running somewhere else")
 
 

@@ -6,8 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-from celery.exceptions import Ignore
-
 from .. import internals
 from ..engine import Engine, joined
 from ..errors import InProgress
@@ -83,8 +81,8 @@ def _run(run: Run) -> Any:
             return run.execute(args, kwargs)
     except LeaseLost as error:
         raise InProgress(str(error)) from None
-    except Replaced:  # As in Celery. A job that made this call must not take the replacement for its own.
-        raise Ignore(f"{run.job} has replaced itself, so a direct call gets no result. Use .delay().") from None
+    except Replaced:  # A job that made this call must not take the replacement for its own.
+        raise InProgress(f"{run.job} has replaced itself. Call it again for the result, or use .delay().") from None
     except BaseException as error:
         if not run.done and not joined.get():  # Ctrl-C, say. The token may outlive this call.
             engine.patiently(partial(recover, engine, run.job.token, error, run.job.id))

@@ -2,10 +2,11 @@
 
 import atexit
 import logging
-import os
 import threading
 from abc import ABC, abstractmethod
 from weakref import WeakSet
+
+from . import forks
 
 log = logging.getLogger("celery_idem")
 _ALL: "WeakSet[Background]" = WeakSet()
@@ -50,7 +51,8 @@ class Background(ABC):
         while not self._stopped:
             self._alarm.clear()
             try:
-                wait = self.work()
+                with forks.held_off():
+                    wait = self.work()
             except Exception:
                 log.exception("%s failed, and will try again", type(self).__name__)
                 wait = 1
@@ -68,5 +70,4 @@ def _reset_all() -> None:
         background.reset()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_all)
+forks.on_fork(in_child=_reset_all)

@@ -11,7 +11,7 @@ from .site import ROOT
 
 # A module belongs to the first layer that names it or its package, and otherwise to the last.
 LAYERS = [
-    "background clock codec conf errors internals keys leases limits record retry signals stores transactions",
+    "background clock codec conf errors forks internals keys leases limits record retry signals stores transactions",
     "machine",
     "beat engine orders waker",
     "worker.current worker.direct worker.eager worker.events worker.limits worker.recovery worker.relay worker.run "

@@ -151,3 +151,39 @@ def test_celerys_report_of_a_failure_is_freed_without_a_collection(local):
         assert [report() for report in reports] == [None]
     finally:
         gc.enable()
+
+
+@pytest.mark.stores("redis")
+def test_a_new_child_does_not_inherit_a_lock_from_the_report_of_the_last(site):
+    site.configure({"lease": 30})
+    site.await_ready(
+        site.python("""
+import os, threading, time
+from celery import signals
+from celery_idem import forks, idempotent_task, signals as idem
+from tests import ledger
+
+lock, taken, forks.LONGEST = threading.Lock(), threading.Event(), 60
+
+@idempotent_task(name="dies once")
+def dies_once():
+    if ledger.note("ran") == 1:
+        os.kill(os.getpid(), 9)
+    ledger.write("locked", lock.locked())
+
+@idem.job_recovered.connect
+def slowly(**_):
+    with lock:
+        taken.set()
+        time.sleep(0.5)
+
+@signals.worker_before_create_process.connect
+def at_the_worst_moment(**_):
+    if ledger.read("ran"):
+        taken.wait(30)
+
+app.worker_main(["worker", "--concurrency=1", "--without-mingle", "--without-gossip"])
+""")
+    )
+    site.app.send_task("dies once")
+    assert ledger.until(lambda: ledger.values("locked"), 60) == [False]

@@ -1,7 +1,6 @@
 """Runs the store's SQL: on connections of its own, or inside the caller's transaction."""
 
 import asyncio
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ from weakref import WeakSet
 
 from django.db import Error, connections
 
+from .. import forks
 from ..errors import StoreBusy, StoreUnavailable
 
 T = TypeVar("T")
@@ -204,5 +204,4 @@ def _after_fork_in_child() -> None:
         pool._idle, pool._slots = [], threading.Semaphore(1 if pool._sqlite else POOL)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
+forks.on_fork(_before_fork, _after_fork_in_parent, _after_fork_in_child)

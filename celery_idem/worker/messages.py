@@ -10,7 +10,7 @@ from celery.exceptions import InvalidTaskError, TimeLimitExceeded, WorkerLostErr
 from kombu.serialization import registry
 from kombu.utils.functional import LRUCache
 
-from .. import internals
+from .. import forks, internals
 from ..background import log
 from ..engine import Engine
 from ..flows import native
@@ -171,11 +171,15 @@ class Wake(internals.Message):
             time.sleep(0.02)
         self._release()
         if not alive:
-            engine, token = Engine.of(self.app), self.wake["token"]
-            held = engine.patiently(lambda: engine.store.held(token))
-            engine.patiently(lambda: recover(engine, token, cause))
-            for row in held:
-                announce(engine, row.id, Events(self.app, self.hostname) if self.wake["events"] else None)
+            self._recover(cause)
+
+    @forks.held_off()  # The pool is about to replace the child.
+    def _recover(self, cause: BaseException) -> None:
+        engine, token = Engine.of(self.app), self.wake["token"]
+        held = engine.patiently(lambda: engine.store.held(token))
+        engine.patiently(lambda: recover(engine, token, cause))
+        for row in held:
+            announce(engine, row.id, Events(self.app, self.hostname) if self.wake["events"] else None)
 
 
 def _is_alive(pid: int | None) -> bool:

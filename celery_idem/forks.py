@@ -1,0 +1,64 @@
+"""Keeps a fork from falling into the work of the library's threads.
+
+A lock that a thread holds at that moment, in kombu or any other package, would stay taken in the child for ever.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+Hook = Callable[[], None]
+LONGEST = 2  # Seconds. Work that takes longer is waiting for a server, and must not hold up a worker's pool.
+
+_change = threading.Condition()
+_began: dict[int, float] = {}  # By thread.
+_hooks: list[tuple[Hook, Hook, Hook]] = []
+
+
+def _nothing() -> None:
+    pass
+
+
+@contextmanager
+def held_off() -> Iterator[None]:
+    with _change:
+        _began[threading.get_ident()] = monotonic()
+    try:
+        yield
+    finally:
+        with _change:
+            _began.pop(threading.get_ident(), None)
+            _change.notify_all()
+
+
+def on_fork(before: Hook = _nothing, in_parent: Hook = _nothing, in_child: Hook = _nothing) -> None:
+    """Register hooks. `before` is called once the threads are quiet, so it may take a lock that they need."""
+    _hooks.append((before, in_parent, in_child))
+
+
+def _before() -> None:
+    _change.acquire()
+    _began.pop(threading.get_ident(), None)
+    _change.wait_for(lambda: not _began, max(_began.values(), default=0) + LONGEST - monotonic())
+    for hook, _, _ in _hooks:
+        hook()
+
+
+def _in_parent() -> None:
+    _change.release()
+    for _, hook, _ in _hooks:
+        hook()
+
+
+def _in_child() -> None:
+    global _change
+    _change = threading.Condition()
+    _began.clear()
+    for _, _, hook in _hooks:
+        hook()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

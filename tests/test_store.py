@@ -6,6 +6,8 @@ import pytest
 
 from celery_idem.stores import KEEP_DUE, NEVER, ZERO, Change, Claim, Counts, Hint, Part, Row, Write
 
+from .conftest import NAME, on_server
+
 READY, RUNNING = 'ready|||["t","q"]', 'running|||["t","q"]'
 A, B, C, PAUSE = (letter * 32 for letter in "abcd")
 
@@ -88,11 +90,14 @@ def test_one_of_many_concurrent_inserts_wins(store):
 
 
 @pytest.mark.stores("postgres")
-def test_the_store_reads_committed_whatever_the_databases_default(store, monkeypatch):
-    monkeypatch.setenv("PGOPTIONS", "-c default_transaction_isolation=serializable")
-    store.close()
-    assert store._query("SHOW transaction_isolation") == [("read committed",)]
-    test_concurrent_claims_never_share_a_row(store)
+def test_the_store_reads_committed_whatever_the_databases_default(store):
+    on_server("postgres", f"ALTER DATABASE {NAME} SET default_transaction_isolation=serializable")
+    try:
+        store.close()
+        assert store._query("SHOW transaction_isolation") == [("read committed",)]
+        test_concurrent_claims_never_share_a_row(store)
+    finally:
+        on_server("postgres", f"ALTER DATABASE {NAME} RESET default_transaction_isolation")
 
 
 def test_a_pause_row_stops_claims_and_hints(store):

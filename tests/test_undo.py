@@ -18,6 +18,7 @@ from celery_idem import (
 )
 from celery_idem.flows.canvas import Compiler
 from celery_idem.orders import always_new
+from celery_idem.record import Phase
 from celery_idem.send import send
 
 from . import ledger, shop
@@ -397,3 +398,18 @@ def test_a_retry_of_all_failures_does_not_ship_for_an_undone_chain_that_was_forg
     flow.delay()
     local.drain()
     assert effects(1) == ["charge", "refund", "charge", "ship"]
+
+
+@local_stores
+def test_a_retry_of_all_failures_leaves_a_chain_alone_that_was_revoked_while_its_step_ran(site, local):
+    ship.pause()
+    job = chain(paid(1), ship.si(1)).delay()
+    local.drain()
+    end = begin(local, list(job.members())[1])
+    job.revoke()
+    end(Phase.FAILED)
+    ship.resume()
+    local.drain()
+    assert (job.state, find_jobs(state="FAILURE").retry()) == ("REVOKED", 0)
+    assert effects(1) == ["charge", "refund"]
+    assert_empties(site, local)

@@ -104,6 +104,7 @@ def finish(tx: Txn, claimed: Record, outcome: Outcome) -> bool:
         note_attempt(tx, job, outcome.error, outcome.took, outcome.worker)
     if outcome.no_effect:
         job.effect = nonce()
+    gives_up = outcome.phase is Phase.FAILED and not (job.borrowed or job.revoked)
     if outcome.phase is Phase.SUCCEEDED:
         jobs.succeed(tx, job, outcome.result)
     elif outcome.phase is Phase.PARKED:
@@ -111,7 +112,7 @@ def finish(tx: Txn, claimed: Record, outcome: Outcome) -> bool:
     elif outcome.phase is Phase.CANCELLED:
         job.error = outcome.error
         jobs.end(tx, job, Phase.CANCELLED)
-    elif outcome.error and ((outcome.phase is Phase.FAILED and not job.borrowed) or outcome.error.is_a(OutcomeUnknown)):
+    elif outcome.error and (gives_up or outcome.error.is_a(OutcomeUnknown)):
         jobs.fail(tx, job, outcome.error)
     else:
         if order := outcome.order:

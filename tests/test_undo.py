@@ -413,3 +413,16 @@ def test_a_retry_of_all_failures_leaves_a_chain_alone_that_was_revoked_while_its
     assert (job.state, find_jobs(state="FAILURE").retry()) == ("REVOKED", 0)
     assert effects(1) == ["charge", "refund"]
     assert_empties(site, local)
+
+
+@local_stores
+@pytest.mark.parametrize("nest", [lambda last: last, group, chain])
+def test_an_inner_flow_for_an_undone_result_leaves_its_failed_step_to_the_next(site, local, nest):
+    flow = chain(paid(1), chain(callback.s(), nest(broken.si("ship"))))
+    flow.delay()
+    local.drain()
+    set_flag("mended")
+    job = flow.delay()
+    local.drain()
+    assert (job.state, effects(1)) == ("SUCCESS", ["charge", "refund", "charge"])
+    assert_empties(site, local)

@@ -49,7 +49,8 @@ def call_off(tx: Txn, flow: Record) -> bool:
         tx.check(member.awaited)
         mine = [w for w in job.waiters if (w.run, w.name) == (flow.run, part.name)] if job else []
         if job and mine and mine[0].state == FAILURE:
-            revoke_failed(tx, job, mine[0])
+            if revoke_failed(tx, job, mine[0]):
+                job.expired = flow.expired  # A flow that leaves its key free does so for its members too.
             continue
         if not job or not mine or mine[0].state != PENDING:
             # Either it has ended since it was listed, or it lost its waiters to damage and will never report.

@@ -7,6 +7,7 @@ import pytest
 
 from celery_idem import (
     FlowError,
+    IdempotentTask,
     InProgress,
     ResultUnavailable,
     chain,
@@ -426,3 +427,18 @@ def test_an_inner_flow_for_an_undone_result_leaves_its_failed_step_to_the_next(s
     local.drain()
     assert (job.state, effects(1)) == ("SUCCESS", ["charge", "refund", "charge"])
     assert_empties(site, local)
+
+
+@local_stores
+def test_a_step_whose_outcome_is_unknown_keeps_its_undo_when_its_flow_is_sent_again(site, local):
+    @site.app.task(base=IdempotentTask, shared=False, key="order", on_crash="fail")
+    def pay(order, card):
+        ledger.note("pay", card)
+
+    local.crash(pay)
+    for card in ("first", "second"):
+        job = chain(step(pay.si(1, card), undo=callback.si(card, "refund")), broken.si("ship")).delay()
+        local.drain()
+    next(job.members()).resolve(None)
+    local.drain()
+    assert ledger.values("pay") == ledger.values("refund") == ["first"]

@@ -237,7 +237,8 @@ def _renew_steps(tx: Txn, flow: Record, order: Order) -> None:
         old, new = steps_from(tx, flow, position)[0], order.steps[position]
         part = tx.part(flow, str(position))
         # An undo has to fit the call that ran, for as long as that may still be undone.
-        in_force = part and (part.tag in (PENDING, SUCCESS) or position < (flow.undoing or 0))
+        unknown = part and (job := tx.get(load_member(part.data).job)) and job.unknown  # No send revives it.
+        in_force = part and (unknown or part.tag in (PENDING, SUCCESS) or position < (flow.undoing or 0))
         steps[position] = old if in_force else replace(new, undo=new.undo or old.undo)
     flow.steps = ()
     give_steps(tx, flow, tuple(steps))

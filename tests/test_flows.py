@@ -486,3 +486,14 @@ def test_sending_a_flow_again_runs_a_member_that_expired_but_not_one_that_was_re
     job = flow.delay()
     local.drain()
     assert (job.state, ran()) == ("FAILURE", [("echo", "expired")])
+
+
+@local_stores
+@pytest.mark.parametrize("point", range(8))
+def test_two_flows_that_are_revoked_at_once_revoke_the_failed_member_that_they_share(local, point):
+    one, other = (group(broken.si("shared"), echo.si(number)).delay() for number in range(2))
+    local.drain()
+    with rival_at(local.engine.store, point, other.revoke):
+        one.revoke()
+    other.revoke()
+    assert find_jobs(state="FAILURE").count() == 0

@@ -73,10 +73,12 @@ def call_off(tx: Txn, flow: Record) -> bool:
 
 def revoke_failed(tx: Txn, job: Record, tie: Waiter | None = None) -> bool:
     """Revoke a failed job that nobody wants any more, or it would be retried along with other failures."""
-    flows = (waiters.flow_of(tx, waiter) for waiter in job.waiters)
-    wanted = job.sent or any(flow and not flow.revoked for flow in flows)
-    if job.phase is not Phase.FAILED or job.unknown or job.damaged or wanted:
+    if job.phase is not Phase.FAILED or job.unknown or job.damaged or job.sent:
         return False
+    for waiter in job.waiters:
+        if (flow := waiters.flow_of(tx, waiter)) and not flow.revoked:
+            tx.check(flow.id)  # It may be leaving the job to this one at the same moment.
+            return False
     job.waiters = tuple(waiters.mark_open(tx, job, waiter) if waiter == tie else waiter for waiter in job.waiters)
     return actions.revoke(tx, job)
 

@@ -464,3 +464,18 @@ def test_jobs_can_be_joined_in_a_result_set(local):
     assert (results.completed_count(), results.join(propagate=False)[0], seen) == (1, 1, results.results[:1])
     with pytest.raises(KeyError):
         results.maybe_throw()
+
+
+@in_memory
+def test_a_replacement_whose_result_is_not_kept_is_not_waited_for_without_end(local, site):
+    @site.app.task(base=IdempotentTask, shared=False, bind=True, ttl=0)
+    def inner(self):
+        ledger.note("inner")
+        self.replace(echo.s(1))
+
+    @site.app.task(base=IdempotentTask, shared=False, retry=RetryPolicy(attempts=2))
+    def outer():
+        inner()
+
+    job = outer.delay()
+    assert (run_out(local, job), type(job.result), len(ledger.read("inner"))) == ("FAILURE", RuntimeError, 2)

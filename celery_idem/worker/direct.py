@@ -82,6 +82,8 @@ def _run(run: Run) -> Any:
     except LeaseLost as error:
         raise InProgress(str(error)) from None
     except Replaced:  # A job that made this call must not take the replacement for its own.
+        if run.job.ttl == 0 or joined.get():  # The next call would only run the body again.
+            raise RuntimeError(f"{run.job} has replaced itself, so this call has no result. Use .delay().") from None
         raise InProgress(f"{run.job} has replaced itself. Call it again for the result, or use .delay().") from None
     except BaseException as error:
         if not run.done and not joined.get():  # Ctrl-C, say. The token may outlive this call.

@@ -479,3 +479,17 @@ def test_a_replacement_whose_result_is_not_kept_is_not_waited_for_without_end(lo
 
     job = outer.delay()
     assert (run_out(local, job), type(job.result), len(ledger.read("inner"))) == ("FAILURE", RuntimeError, 2)
+
+
+@in_memory
+def test_no_effect_holds_for_the_error_with_which_self_retry_gives_up(local, site):
+    @site.app.task(base=IdempotentTask, shared=False, bind=True, retry=RetryPolicy(on=Declined, no_effect=True))
+    def charge(self, order):
+        ledger.note("charge")
+        self.retry(exc=Declined("visa", 51), max_retries=0)
+
+    for _ in range(2):
+        charge.delay(1)
+        local.drain()
+    first, second = ledger.read("charge")
+    assert first.key != second.key

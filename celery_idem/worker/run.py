@@ -208,7 +208,7 @@ class Run:
             return self._next_try
         outcome = judge(self.plan, self.job, error)
         if self.exhausted and outcome.phase is Phase.BACKOFF and outcome.error:
-            return Outcome(Phase.FAILED, error=outcome.error)
+            outcome.phase = Phase.FAILED
         return outcome
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Outcome]:

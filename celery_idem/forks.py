@@ -14,6 +14,7 @@ LONGEST = 2  # Seconds. Work that takes longer is waiting for a server, and must
 
 _change = threading.Condition()
 _began: dict[int, float] = {}  # By thread.
+_forking: set[int] = set()  # The threads that wait to fork.
 _hooks: list[tuple[Hook, Hook, Hook]] = []
 
 
@@ -24,6 +25,7 @@ def _nothing() -> None:
 @contextmanager
 def held_off() -> Iterator[None]:
     with _change:
+        _change.wait_for(lambda: _began or not _forking)  # Or a busy thread would never leave a gap.
         _began[threading.get_ident()] = monotonic()
     try:
         yield
@@ -40,8 +42,16 @@ def on_fork(before: Hook = _nothing, in_parent: Hook = _nothing, in_child: Hook 
 
 def _before() -> None:
     _change.acquire()
-    _began.pop(threading.get_ident(), None)
-    _change.wait_for(lambda: not _began, max(_began.values(), default=0) + LONGEST - monotonic())
+    me = threading.get_ident()
+    for thread, began in list(_began.items()):
+        if thread == me or began + LONGEST <= monotonic():
+            del _began[thread]
+    try:
+        _forking.add(me)
+        _change.wait_for(lambda: not _began, max(_began.values(), default=0) + LONGEST - monotonic())
+    finally:
+        _forking.discard(me)
+        _change.notify_all()
     for hook, _, _ in _hooks:
         hook()
 
@@ -56,6 +66,7 @@ def _in_child() -> None:
     global _change
     _change = threading.Condition()
     _began.clear()
+    _forking.clear()
     for _, _, hook in _hooks:
         hook()
 

@@ -187,3 +187,37 @@ app.worker_main(["worker", "--concurrency=1", "--without-mingle", "--without-gos
     )
     site.app.send_task("dies once")
     assert ledger.until(lambda: ledger.values("locked"), 60) == [False]
+
+
+@pytest.mark.stores("redis")
+@pytest.mark.parametrize("beside", ["nothing", "a thread that hangs"])
+def test_a_fork_finds_a_gap_in_the_work_of_a_busy_thread(site, beside):
+    site.configure()
+    site.python(f"""
+import os, threading, time
+from celery_idem import forks
+from celery_idem.background import Background
+from tests import ledger
+
+lock = threading.Lock()
+
+class Hangs(Background):
+    def work(self):
+        time.sleep(600)
+
+class Busy(Background):
+    def work(self):
+        with lock:
+            time.sleep(0.05)
+        return 0
+
+if {beside != "nothing"}:
+    Hangs().start()
+    time.sleep(forks.LONGEST + 0.5)
+Busy().start()
+ledger.until(lock.locked)
+if not os.fork():
+    ledger.write("locked", lock.locked())
+    os._exit(0)
+""")
+    assert ledger.until(lambda: ledger.values("locked")) == [False]

@@ -93,6 +93,13 @@ def tune(tx: Txn, limit: Gate) -> None:
         tx.stir(gate.id)
 
 
+def mend(tx: Txn, id: str) -> bool:
+    """Make a damaged gate anew from the first job in its line, as none of those will come to it by itself."""
+    line = tx.get(_line_id(id))
+    jobs = (tx.get(part.name) for part in (tx.tagged(line, [PENDING], -1, STEP) if line else ()))
+    return any(job and job.gate and job.gate.id == id and _find(tx, job.gate) for job in jobs)
+
+
 def advance(tx: Txn, gate: Record) -> None:
     """Let jobs out of the line, and decide when to look again."""
     assert gate.gate

@@ -119,7 +119,8 @@ def tend(tx: Txn, id: str, lapsed: int = 0) -> None:
     if record.phase in ENDED:
         _prune(tx, record)
     elif record.damaged:
-        set_aside(tx, record)
+        if not (record.phase is Phase.UPKEEP and gates.mend(tx, id)):
+            set_aside(tx, record)
     elif record.phase is Phase.RUNNING:
         runs.crash(tx, record, Failure.of(WorkerLostError, "Its lease ran out."))
     elif record.phase is Phase.UPKEEP:

@@ -221,9 +221,12 @@ def test_a_damaged_job_gives_up_its_place_in_a_limit(local, act):
     assert (behind.result, ledger.values("echo")) == (2, [2])
 
 
-def test_a_damaged_gate_is_made_anew_and_keeps_its_line(local):
+@pytest.mark.parametrize("all_held", [False, True])
+def test_a_damaged_gate_is_made_anew_and_keeps_its_line(local, all_held):
     local.configure({"tasks": {echo.name: {"limit": Limit(rate="1/m")}}})
     echo.delay_many((number,) for number in range(3))
+    if all_held:
+        local.drain()
     overwrite(local.engine.store, local.engine.plans[echo.name].gate({}), lambda data: data[:-9])
     for minutes in range(3):
         local.drain()

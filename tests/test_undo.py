@@ -6,6 +6,7 @@ import os
 import pytest
 
 from celery_idem import (
+    Batch,
     FlowError,
     IdempotentTask,
     InProgress,
@@ -442,3 +443,19 @@ def test_a_step_whose_outcome_is_unknown_keeps_its_undo_when_its_flow_is_sent_ag
     next(job.members()).resolve(None)
     local.drain()
     assert ledger.values("pay") == ledger.values("refund") == ["first"]
+
+
+@local_stores
+def test_the_batch_for_an_undone_result_is_not_left_to_be_retried(site, local):
+    @site.app.task(base=IdempotentTask, shared=False)
+    def ship_all(payment):
+        with Batch() as batch:
+            batch.add(broken.si(payment))
+
+    job = chain(paid(1), ship_all.s()).delay()
+    local.drain()
+    set_flag("mended")
+    job.retry()
+    local.drain()
+    assert (job.state, find_jobs(state="FAILURE").count()) == ("SUCCESS", 0)
+    assert_empties(site, local)

@@ -67,11 +67,11 @@ def _next_step(tx: Txn, chain: Record, previous: Member | None, was: str) -> Non
     # Below `reached` the chain is going over old ground after an undo, and keeps what was not undone.
     if position < chain.reached and not was and (part := tx.part(chain, str(position))):
         was = part.tag
-    before = members.member(tx, chain, position).job if was else step.id
-    if was != SUCCESS or before != step.id:
+    before = members.member(tx, chain, position) if was else Member("", step.id)
+    if was != SUCCESS or before.job != step.id:
         jobs.wait_for(tx, chain, step, str(position), position, was)
-    if before != step.id:
-        _supersede(tx, chain, tx.get(before))
+    if before.job != step.id:
+        _supersede(tx, chain, tx.get(before.awaited))
     chain.reached = max(chain.reached, position + 1)
     chain.forced = chain.forced and chain.reached > position + 1
 

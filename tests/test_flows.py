@@ -497,3 +497,13 @@ def test_two_flows_that_are_revoked_at_once_revoke_the_failed_member_that_they_s
         one.revoke()
     other.revoke()
     assert find_jobs(state="FAILURE").count() == 0
+
+
+@local_stores
+def test_a_revoked_step_keeps_its_undo_when_its_flow_is_sent_again(local):
+    for card in ("first", "second"):
+        job = chain(step(pay.si(1, card), undo=callback.si(card, "refund")), broken.si("ship")).delay()
+        next(job.members()).revoke()
+    next(job.members()).retry()
+    local.drain()
+    assert ledger.values("pay") == ledger.values("refund") == ["first"]

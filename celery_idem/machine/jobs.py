@@ -237,8 +237,9 @@ def _renew_steps(tx: Txn, flow: Record, order: Order) -> None:
         old, new = steps_from(tx, flow, position)[0], order.steps[position]
         part = tx.part(flow, str(position))
         # An undo has to fit the call that ran, for as long as that may still be undone.
-        unknown = part and (job := tx.get(load_member(part.data).job)) and job.unknown  # No send revives it.
-        in_force = part and (unknown or part.tag in (PENDING, SUCCESS) or position < (flow.undoing or 0))
+        job = tx.get(load_member(part.data).job) if part else None
+        stays = job and (job.unknown or (job.phase is Phase.CANCELLED and not job.expired))  # No send revives it.
+        in_force = part and (stays or part.tag in (PENDING, SUCCESS) or position < (flow.undoing or 0))
         steps[position] = old if in_force else replace(new, undo=new.undo or old.undo)
     flow.steps = ()
     give_steps(tx, flow, tuple(steps))

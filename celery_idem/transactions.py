@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import TypeVar
 
 from .errors import ConfigError
 from .stores import Store
+
+T = TypeVar("T")
 
 
 class Transactions:
@@ -46,6 +49,10 @@ class Transactions:
 
     def tidy_for_async(self) -> None:
         """The same in the thread that runs the queries of async code, ahead of its next query."""
+
+    def beside_async(self, run: Callable[[], T]) -> T:
+        """Make the run of an async body, in another thread if this one has to stay free for the body's queries."""
+        return run()
 
     def close(self) -> None:
         """Drop the idle connections to the outboxes."""

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
-from asgiref.sync import sync_to_async
+from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections, transaction
 from django.test import override_settings
 
@@ -230,6 +230,25 @@ def test_async_code_sends_and_awaits_a_direct_call(local):
 
     assert asyncio.run(view()) == ("PENDING", 4, 4)
     assert (local.drain(), ledger.values("double")) == (1, [2])
+
+
+@pytest.mark.stores("postgres")
+def test_a_sync_view_under_asgi_runs_an_async_body_that_queries(local, site):
+    @idempotent_task(shared=False, name=f"query-{site.name}", retry=RetryPolicy(attempts=1))
+    async def query(number):
+        return await asyncio.wait_for(sync_to_async(sql)("SELECT %s", number), 20)
+
+    def view():
+        try:
+            return query(1), query.apply([2]).result
+        finally:
+            connections.close_all()
+
+    async def request():
+        async with ThreadSensitiveContext():  # As in Django's ASGIHandler.
+            return await sync_to_async(view)()
+
+    assert asyncio.run(request()) == ([1], [2])
 
 
 @pytest.mark.stores("postgres")

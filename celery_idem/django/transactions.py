@@ -10,17 +10,18 @@ from functools import cached_property, partial
 from time import monotonic
 from typing import Any
 
-from asgiref.sync import SyncToAsync
+from asgiref.sync import SyncToAsync, async_to_sync, sync_to_async
 from django.apps import apps
 from django.db import connections, router, transaction
 
 from ..background import log
 from ..engine import Engine, joined
 from ..errors import ConfigError, StoreBusy, StoreUnavailable
+from ..internals import patched
 from ..keys import nonce
 from ..send import Delivery
 from ..stores import Store
-from ..transactions import Transactions
+from ..transactions import T, Transactions
 from ..worker.current import running
 from ..worker.eager import eagerly, propagate
 from .joined import CallersStore, StoreInTest
@@ -218,6 +219,14 @@ class DjangoTransactions(Transactions):
     def tidy_for_async(self) -> None:
         # Not waited for: the caller may be that very thread.
         SyncToAsync.single_thread_executor.submit(copy_context().run, self.tidy)
+
+    def beside_async(self, run: Callable[[], T]) -> T:
+        # Under ASGI, `sync_to_async` comes back to the request's thread, and only `async_to_sync` serves it there.
+        loop = getattr(SyncToAsync.threadlocal, "main_event_loop", None)
+        if not (loop and loop.is_running()):
+            return run()
+        with patched(SyncToAsync.threadlocal, main_event_loop=loop):  # Each query puts the body's loop there.
+            return async_to_sync(sync_to_async(run, thread_sensitive=False), force_new_loop=True)()
 
     def close(self) -> None:
         for outbox in self._outboxes.values():

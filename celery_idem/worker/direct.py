@@ -24,9 +24,11 @@ def call(engine: Engine, name: str, args: Sequence[Any], kwargs: Mapping[str, An
     order = plan.order(args, kwargs, {}, numbering())
     order.stamp = nonce()
     if not engine.transactions.is_open():
-        if plan.is_async and asyncio._get_running_loop():
+        if not plan.is_async:
+            return _guarded(engine, order)
+        if asyncio._get_running_loop():
             return asyncio.to_thread(_in_thread, engine, order)
-        return _guarded(engine, order)
+        return engine.transactions.beside_async(partial(_guarded, engine, order))
     if not (plan.task.atomic and engine.transactions.can_join()):
         raise RuntimeError(
             f"{name} was called inside a transaction, whose rollback would not undo it. "

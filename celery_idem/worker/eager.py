@@ -66,9 +66,13 @@ def _run_all(engine: Engine, queue: list[str]) -> None:
             queue += members
             if job:
                 ran[id] += 1
+                run = partial(run_claimed, engine, job, partial(_tracer, engine), limited=False, is_eager=True)
                 outside = running.set(None)
                 try:
-                    run_claimed(engine, job, partial(_tracer, engine), limited=False, is_eager=True)
+                    if job.kind is Kind.TASK and not job.damaged and engine.plans[job.task].is_async:
+                        engine.transactions.beside_async(run)
+                    else:
+                        run()
                 finally:
                     running.reset(outside)
 

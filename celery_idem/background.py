@@ -4,7 +4,8 @@ import atexit
 import logging
 import threading
 from abc import ABC, abstractmethod
-from weakref import WeakSet
+from contextlib import suppress
+from weakref import WeakSet, ref
 
 from . import forks
 
@@ -13,7 +14,7 @@ _ALL: "WeakSet[Background]" = WeakSet()
 
 
 class Background(ABC):
-    """Calls `work` again and again, from first use on. A forked child starts with a clean slate."""
+    """Calls `work` again and again, from first use until it is dropped. A forked child starts with a clean slate."""
 
     def __init__(self) -> None:
         _ALL.add(self)
@@ -21,8 +22,7 @@ class Background(ABC):
 
     def reset(self) -> None:
         self._lock = threading.RLock()  # Celery ends messages inside a signal handler.
-        self._alarm = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._alarm: threading.Lock | None = None
         self._stopped = False
 
     @abstractmethod
@@ -30,33 +30,43 @@ class Background(ABC):
         """Returns the seconds until the next call, or None to wait for `nudge`."""
 
     def start(self) -> None:
-        if not self._thread:
+        if not self._alarm:
             with self._lock:
-                if not self._thread:
-                    self._thread = threading.Thread(target=self._loop, name=type(self).__name__, daemon=True)
-                    self._thread.start()
+                if not self._alarm:
+                    alarm = self._alarm = threading.Lock()
+                    alarm.acquire()
+                    owner = ref(self, lambda _: _ring(alarm))
+                    threading.Thread(target=_loop, args=(owner, alarm), name=type(self).__name__, daemon=True).start()
 
     def nudge(self) -> None:
         self.start()
-        self._alarm.set()
+        _ring(self._alarm)
 
     def flush(self) -> None:  # noqa: B027
         """Finish urgent work before the process ends."""
 
     def stop(self) -> None:
         self._stopped = True
-        self._alarm.set()
+        _ring(self._alarm)
 
-    def _loop(self) -> None:
-        while not self._stopped:
-            self._alarm.clear()
-            try:
-                with forks.held_off():
-                    wait = self.work()
-            except Exception:
-                log.exception("%s failed, and will try again", type(self).__name__)
-                wait = 1
-            self._alarm.wait(wait)
+
+def _ring(alarm: "threading.Lock | None") -> None:
+    """One call into C. `Event.set` takes a lock, which a soft time limit can leave taken and a collection can meet."""
+    if alarm:
+        with suppress(RuntimeError):  # It is ringing already.
+            alarm.release()
+
+
+def _loop(owner: "ref[Background]", alarm: threading.Lock) -> None:
+    while (background := owner()) and not background._stopped:
+        try:
+            with forks.held_off():
+                wait = background.work()
+        except Exception:
+            log.exception("%s failed, and will try again", type(background).__name__)
+            wait = 1
+        del background  # Or this thread would keep its app, and the app's connections, for ever.
+        alarm.acquire(timeout=-1 if wait is None else wait)
 
 
 @atexit.register

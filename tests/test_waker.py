@@ -1,7 +1,12 @@
 """How many messages a lane gets."""
 
-import pytest
+import gc
+import threading
 
+import pytest
+from celery import Celery
+
+from celery_idem.engine import Engine
 from celery_idem.record import SECOND
 from celery_idem.stores import Hint
 from celery_idem.waker import FEW, MANY, place, wanted
@@ -72,3 +77,20 @@ def test_a_short_lane_is_woken_while_its_job_is_still_being_stored(site):
     with intercepted(engine.store, "commit", slowly):
         echo.delay(1)
     assert queued == [1]
+
+
+@pytest.mark.stores("redis")
+def test_the_threads_of_an_app_end_when_it_is_dropped(site):
+    before = set(threading.enumerate())
+    app = Celery(set_as_current=False, fixups=[], changes=site.conf)
+    Engine.of(app).waker.nudge()
+    Engine.of(app).leases.start()
+    started = [thread for thread in threading.enumerate() if thread not in before]
+    assert sorted(thread.name for thread in started) == ["Leases", "Waker"]
+    del app
+
+    def ended():
+        gc.collect()
+        return not any(thread.is_alive() for thread in started)
+
+    until(ended)

@@ -221,3 +221,35 @@ if not os.fork():
     os._exit(0)
 """)
     assert ledger.until(lambda: ledger.values("locked")) == [False]
+
+
+@pytest.mark.stores("postgres", "sqlite")
+def test_a_soft_time_limit_leaves_no_lock_taken_wherever_it_strikes(site):
+    process = site.python("""
+import faulthandler, itertools, sys, threading
+from celery.exceptions import SoftTimeLimitExceeded
+from celery_idem.engine import Engine
+
+engine = Engine.of(app)
+
+def strike(frame, event, _):
+    # Python runs a signal's handler on entering a function, and after a call into C.
+    if event in ("call", "c_return") and frame.f_code.co_filename == threading.__file__ and next(points) == point:
+        raise SoftTimeLimitExceeded
+
+faulthandler.dump_traceback_later(50, exit=True)
+for point in range(100):
+    engine.waker.start()
+    points = itertools.count()
+    try:
+        sys.setprofile(strike)
+        engine.store.time()
+        engine.waker.nudge()
+    except SoftTimeLimitExceeded:
+        pass
+    sys.setprofile(None)
+other = threading.Thread(target=engine.store.time)
+other.start()
+other.join()
+""")
+    assert process.wait(120) == 0, process.output()

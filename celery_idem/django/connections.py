@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakSet
 
@@ -15,7 +15,7 @@ from ..errors import StoreBusy, StoreUnavailable
 
 T = TypeVar("T")
 Statement = tuple[str, Sequence[Any]]
-POOL = 8
+POOL = 7  # Besides the main thread's.
 # Lock timeouts and deadlocks: PostgreSQL's states, MariaDB's numbers, SQLite's text.
 _BUSY = {"55P03", "40P01", "40001", 1205, 1213, "database is locked", "database table is locked"}
 
@@ -97,13 +97,18 @@ class Pool:
         self._alias, self._lease, self._resent = alias, lease, resent
         self._sqlite = connections[alias].vendor == "sqlite"
         self._errors = (cast(Any, connections[alias]).Database.Error, Error, OSError)
-        self._idle: list[Session] = []
-        self._slots = threading.Semaphore(1 if self._sqlite else POOL)
+        self._reset()
         _POOLS.add(self)
+
+    def _reset(self) -> None:
+        self._idle: list[Session] = []
+        self._slots = threading.Lock() if self._sqlite else threading.Semaphore(POOL)
 
     def use(self, work: Callable[[Session], T]) -> T:
         """Do some work, and once more on a new connection if an old one turns out to be broken."""
-        with self._slots:
+        # A soft time limit raises anywhere in the main thread, and a Semaphore, unlike a Lock, can stay taken.
+        spared = not self._sqlite and threading.current_thread() is threading.main_thread()
+        with nullcontext() if spared else self._slots:
             reused = bool(self._idle)
             try:
                 return self._try(work)
@@ -201,7 +206,7 @@ def _after_fork_in_parent() -> None:
 def _after_fork_in_child() -> None:
     for pool in _POOLS:
         _INHERITED.extend(pool._idle)  # Closing them, or letting them be collected, would cut the parent off.
-        pool._idle, pool._slots = [], threading.Semaphore(1 if pool._sqlite else POOL)
+        pool._reset()
 
 
 forks.on_fork(_before_fork, _after_fork_in_parent, _after_fork_in_child)

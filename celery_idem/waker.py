@@ -3,6 +3,7 @@
 import heapq
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from math import ceil
 from time import monotonic, sleep
@@ -58,6 +59,9 @@ class Waker(Background):
         self, app: Celery, store: Store, clock: Clock, lease: float, tend: Callable[[Sequence[str]], None]
     ) -> None:
         self._app, self._store, self._clock, self._lease, self._tend = app, store, clock, lease, tend
+        # In the thread, this import could outlast a fork's patience, and the child would inherit its lock.
+        with suppress(Exception):  # Publishing reports it.
+            app.connection_for_write().get_transport_cls()
         super().__init__()
 
     def reset(self) -> None:

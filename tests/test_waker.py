@@ -94,3 +94,22 @@ def test_the_threads_of_an_app_end_when_it_is_dropped(site):
         return not any(thread.is_alive() for thread in started)
 
     until(ended)
+
+
+@pytest.mark.stores("postgres")
+def test_the_brokers_transport_is_not_imported_in_a_thread_that_a_fork_would_cut_off(site):
+    sender = site.python("""
+import sys, threading
+from tests.tasks import echo, ledger
+
+class Spy:
+    def find_spec(name, *_):
+        if name.startswith("kombu.transport."):
+            ledger.write("imported in", threading.current_thread().name)
+
+sys.meta_path.insert(0, Spy)
+echo.delay(1)
+ledger.until(lambda: ledger.values("imported in"))
+""")
+    assert sender.wait(90) == 0
+    assert set(ledger.values("imported in")) == {"MainThread"}

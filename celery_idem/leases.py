@@ -1,6 +1,8 @@
 """Renews the leases that this process holds, and in a prefork parent those of its children."""
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 from weakref import WeakValueDictionary
 
@@ -17,8 +19,8 @@ RETRY = 0.25
 class Lease:
     """A token is renewed for as long as its Lease is referred to and not released. A `with` block gives the token."""
 
-    def __init__(self, token: str, release: Callable[[str], None]) -> None:
-        self.token, self._release, self.since = token, release, monotonic()
+    def __init__(self, token: str, release: Callable[[str], None], child: int) -> None:
+        self.token, self._release, self.child, self.since = token, release, child, monotonic()
 
     def __enter__(self) -> str:
         return self.token
@@ -40,8 +42,9 @@ class Leases(Background):
         self._failing = False
         self._held: WeakValueDictionary[str, Lease] = WeakValueDictionary()
 
-    def hold(self, token: str = "") -> Lease:
-        lease = Lease(token or nonce(), self._release)
+    def hold(self, token: str = "", child: int = 0) -> Lease:
+        """A lease for a `child` ends with that process: a pool sees no deaths while its broker is away."""
+        lease = Lease(token or nonce(), self._release, child)
         self.start()
         with self._lock:
             self._held[lease.token] = lease
@@ -57,7 +60,8 @@ class Leases(Background):
     def work(self) -> float:
         # Every quarter lease; most runs are over before they are old enough to need it.
         with self._lock:
-            tokens = [lease.token for lease in self._held.values() if monotonic() - lease.since > self._seconds / 20]
+            old = [lease for lease in self._held.values() if monotonic() - lease.since > self._seconds / 20]
+        tokens = [lease.token for lease in old if not lease.child or is_alive(lease.child)]
         try:
             if tokens:
                 self._store.renew(tokens, self.until())
@@ -69,3 +73,15 @@ class Leases(Background):
             return RETRY
         self._failing = False
         return self._seconds / 4
+
+
+def is_alive(child: int | None) -> bool:
+    if not child:
+        return False
+    with suppress(AttributeError, OSError):  # Only this tells that a child has died before its pool collects it.
+        return not os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    try:
+        os.kill(child, 0)
+    except OSError:
+        return False
+    return True

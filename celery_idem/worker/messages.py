@@ -1,6 +1,5 @@
 """The two kinds of message that reach an idempotent task: a wake-up, and a call from plain Celery."""
 
-import os
 import threading
 import time
 from contextvars import ContextVar
@@ -15,7 +14,7 @@ from ..background import log
 from ..engine import Engine
 from ..flows import native
 from ..keys import nonce
-from ..leases import Lease
+from ..leases import Lease, is_alive
 from ..machine.runs import CRASHES
 from ..record import Lane
 from ..waker import HEADER
@@ -148,7 +147,7 @@ class Wake(internals.Message):
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         if self.forked and not vars(self).get("ended"):
-            self.lease = Engine.of(self.app).leases.hold(self.wake["token"])
+            self.lease = Engine.of(self.app).leases.hold(self.wake["token"], pid)
         super().on_accepted(pid, time_accepted)
 
     def on_end(self, cause: BaseException | str | None, dying: bool) -> None:
@@ -167,7 +166,7 @@ class Wake(internals.Message):
     def _report(self, cause: BaseException, dying: bool) -> None:
         # Celery reports a time limit before it kills. A child that is not seen dead is left to its lease.
         deadline = time.monotonic() + 5
-        while (alive := dying and _is_alive(self.worker_pid)) and time.monotonic() < deadline:
+        while (alive := dying and is_alive(self.worker_pid)) and time.monotonic() < deadline:
             time.sleep(0.02)
         self._release()
         if not alive:
@@ -180,12 +179,3 @@ class Wake(internals.Message):
         engine.patiently(lambda: recover(engine, token, cause))
         for row in held:
             announce(engine, row.id, Events(self.app, self.hostname) if self.wake["events"] else None)
-
-
-def _is_alive(pid: int | None) -> bool:
-    try:
-        if pid:
-            os.kill(pid, 0)
-    except OSError:
-        return False
-    return bool(pid)

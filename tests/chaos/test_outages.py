@@ -1,5 +1,7 @@
 """What senders and workers do while the store or the broker is away, and when it is back."""
 
+import os
+import signal
 import time
 
 import pytest
@@ -75,3 +77,18 @@ def test_sending_does_not_wait_for_the_broker_and_the_job_runs_when_it_is_back(o
     site.worker()
     assert [job.get(60) for job in jobs] == list(range(1, 20))
     ledger.until(lambda: sorted(ledger.values("echo")) == list(range(21)))
+
+
+def test_a_worker_without_its_broker_does_not_renew_the_lease_of_a_dead_child(own, site):
+    broker = own(Redis())
+    proxy = own(Proxy(broker))
+    site.configure(broker_url=f"redis://{HOST}:{proxy.port}/0")
+    cut_off = site.worker()
+    blocked.delay("gate")
+    child = ledger.until(lambda: ledger.read("blocked"))[0].pid
+    site.configure(broker_url=broker.url)
+    site.worker()
+    proxy.cut()
+    ledger.until(lambda: "Connection to broker lost" in cut_off.output())
+    os.kill(child, signal.SIGKILL)
+    ledger.until(lambda: len(ledger.read("blocked")) > 1, 60)

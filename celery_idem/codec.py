@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
+from celery.exceptions import SoftTimeLimitExceeded
 from celery.utils.serialization import create_exception_cls
 from kombu import serialization
 from kombu.exceptions import ContentDisallowed, DecodeError
@@ -33,6 +34,8 @@ def dumps(value: Any, serializer: str = "json", what: str = "The value") -> str:
             content_type, encoding, data = serialization.dumps(value, serializer)
             packed = b64encode(data.encode() if isinstance(data, str) else data).decode()
             text = f"{OTHER_FORMAT}{content_type} {encoding} {packed}"
+    except SoftTimeLimitExceeded:
+        raise
     except Exception as error:
         raise BadArguments(f"{what} cannot be stored: {describe(error)}. Use ids and plain values.") from error
     if len(text) > LARGEST:
@@ -71,6 +74,8 @@ def dump_result(value: Any, serializer: str, name: str) -> str:
     """Like `dumps`, but a value that cannot be stored becomes a note of the cause: the job still succeeded."""
     try:
         return dumps(value, serializer, f"The result of {name}")
+    except SoftTimeLimitExceeded:  # It strikes once, and came too late to stop the body.
+        return dump_result(value, serializer, name)
     except BadArguments as error:
         return UNAVAILABLE + describe(error)
 

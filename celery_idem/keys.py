@@ -13,6 +13,8 @@ from secrets import token_urlsafe
 from typing import Any, Final
 from uuid import UUID
 
+from celery.exceptions import SoftTimeLimitExceeded
+
 from . import codec
 from .errors import BadArguments, ConfigError
 
@@ -209,7 +211,7 @@ class Parameters:
                 args, kwargs = bound.args, bound.kwargs
             try:
                 return _checked(self.key(*args, **kwargs), self.name)
-            except BadArguments:
+            except (BadArguments, SoftTimeLimitExceeded):
                 raise
             except Exception as error:
                 raise BadArguments(f"The key function of {self.name} raised {error!r}") from error

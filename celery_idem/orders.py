@@ -8,7 +8,7 @@ from typing import Any
 
 from celery import Celery, signals
 from celery.app.routes import MapRoute
-from celery.exceptions import NotRegistered, SoftTimeLimitExceeded
+from celery.exceptions import NotRegistered
 from celery.utils.time import get_exponential_backoff_interval, maybe_iso8601, maybe_make_aware
 from msgspec.structs import replace
 
@@ -208,7 +208,7 @@ class Plans:
             spelled = identity or (canonical(codec.loads(result)) if result[0] not in "!?" else result)
             return replace(step, id=digest(step.id, spelled), args=result, identity=identity, partial=False)
         except (BadArguments, ResultUnavailable) as error:
-            if isinstance(error.__cause__, MemoryError | SoftTimeLimitExceeded):  # No fault of the step's.
+            if isinstance(error.__cause__, MemoryError):  # No fault of the step's.
                 raise error.__cause__ from None
             return replace(step, id=digest(step.id, result), partial=False, error=codec.dump_error(error))
 

@@ -10,7 +10,7 @@ from fractions import Fraction
 import celery
 import pytest
 from celery import Task
-from celery.exceptions import Ignore, MaxRetriesExceededError, Reject
+from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, SoftTimeLimitExceeded
 from celery.result import ResultSet
 
 from celery_idem import (
@@ -493,3 +493,27 @@ def test_no_effect_holds_for_the_error_with_which_self_retry_gives_up(local, sit
         local.drain()
     first, second = ledger.read("charge")
     assert first.key != second.key
+
+
+class Struck:
+    """A soft time limit strikes while this is first serialised."""
+
+    struck = False
+
+    def __json__(self):
+        if not self.struck:
+            self.struck = True
+            raise SoftTimeLimitExceeded
+        return "whole"
+
+
+@in_memory
+def test_a_soft_time_limit_is_not_taken_for_a_value_that_cannot_be_stored(local, site):
+    @site.app.task(base=IdempotentTask, shared=False)
+    def late():
+        return Struck()
+
+    job = late.delay()
+    assert (local.drain(), job.get()) == (1, "whole")
+    with pytest.raises(SoftTimeLimitExceeded):
+        echo.delay(Struck())

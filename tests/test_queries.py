@@ -15,7 +15,7 @@ from .tasks import broken, echo
 MANY = 2 * PAGE + 30
 
 
-@idempotent_task(retry=RetryPolicy(wait=lambda error, attempt: 10_000 if attempt == 1 else 1000))
+@idempotent_task(retry=RetryPolicy(wait=lambda error, attempt: 1000 if attempt == 1 else 500))
 def hopeless(number):
     ledger.note("hopeless", number)
     raise ConnectionError(number)

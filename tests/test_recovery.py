@@ -2,13 +2,17 @@
 
 import gc
 import weakref
+from functools import partial
 
 import pytest
 from celery import signals
 
 from celery_idem import Limit, StoreUnavailable, chain, idempotent_task, step
+from celery_idem.internals import patched
 from celery_idem.machine import runs, upkeep
+from celery_idem.record import SECOND
 from celery_idem.stores import Change, Part
+from celery_idem.worker.sweeper import TICK, Sweeper
 
 from . import ledger
 from .faults import assert_consistent, assert_empties, intercepted
@@ -253,3 +257,13 @@ other.start()
 other.join()
 """)
     assert process.wait(120) == 0, process.output()
+
+
+@pytest.mark.stores("redis")
+def test_a_worker_that_missed_a_turn_comes_back_in_time_to_contend_for_the_next(local):
+    first, second = Sweeper(local.engine), Sweeper(local.engine)
+    first._relay.stop()
+    with patched(local.engine.clock, now=partial(int, local.engine.clock.now())):
+        assert 0.9 * TICK <= first.work() <= 1.1 * TICK
+        local.engine.clock.now = partial(int, local.engine.clock.now() + 0.5 * TICK * SECOND)
+        assert 0.4 * TICK <= second.work() <= 0.6 * TICK

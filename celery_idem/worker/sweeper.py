@@ -106,16 +106,17 @@ class Sweeper(Background):
         self._relay.stop()
 
     def work(self) -> float:
-        began = monotonic()
+        since = 0.0
         try:
-            self._sweep()
-            self._failing = False
+            began = self._sweep()
+            since, self._failing = abs(self._engine.clock.now() - began) / SECOND, False
         except StoreUnavailable as error:
             if not self._failing:
                 log.warning("The sweeper is waiting for the store: %s", error)
             self._failing = True
-        # The jitter passes the turn around, so that a flow finds a worker that knows its tasks.
-        return max(0.01, TICK * jitter(0.9, 1.1) - (monotonic() - began))
+        # All count from the same moment, so each is as likely to get the next turn. No worker can keep it that has
+        # lost its broker, or does not know a flow's tasks.
+        return max(0.01, TICK * jitter(0.9, 1.1) - since)
 
     def _take_turn(self, tx: Txn) -> tuple[Record, bool]:
         lease = round(self._engine.settings.lease * SECOND)
@@ -130,7 +131,8 @@ class Sweeper(Background):
         tx.save(turn)
         return turn, True
 
-    def _sweep(self) -> None:
+    def _sweep(self) -> int:
+        """Returns when the latest turn began, whoever had it."""
         engine = self._engine
         if not self._tuned:
             tune_gates(engine)
@@ -138,7 +140,7 @@ class Sweeper(Background):
         turn, mine = engine.transact(self._take_turn, self._turn).value
         self._turn = [turn]
         if not mine:
-            return
+            return turn.due
         # A turn that has stalled knows nothing of the grace that a later one may have given.
         stale = turn.due + max(engine.settings.lease / 2, 2 * TICK) * SECOND
         _, lanes = sweep(engine, lambda phase: phase is not Phase.RUNNING or turn.expires <= engine.clock.now() < stale)
@@ -147,3 +149,4 @@ class Sweeper(Background):
         if monotonic() >= self._outbox_at:
             self._outbox_at = monotonic() + OUTBOX_EVERY
             self._relay.nudge()
+        return turn.due

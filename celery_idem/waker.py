@@ -144,8 +144,8 @@ class Waker(Background):
             Hint(*place(lane), seen=poke.seen, touched=now if poke.seen else 0, pace=poke.pace)
             for lane, poke in pokes.items()
         ]
-        sent = []
-        for (lane, poke), hint in zip(pokes.items(), self._store.hints(news, MANY), strict=True):
+        sent, cap = [], 0 if all(poke.early for poke in pokes.values()) else MANY
+        for (lane, poke), hint in zip(pokes.items(), self._store.hints(news, cap), strict=True):
             if poke.early and 0 < hint.pace < SLICE * SECOND:  # Not for slow lanes, where a message may be rationed.
                 hint.ready, hint.oldest = max(hint.ready, 1), hint.oldest or now
             count, first = wanted(hint, now, self._lease), max(hint.sent, hint.seen) + 1

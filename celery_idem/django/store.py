@@ -184,11 +184,13 @@ class SqlStore(Store):
             f"(SELECT due FROM {JOB} WHERE shelf=%s AND NOT EXISTS (SELECT 1 FROM {JOB} p WHERE p.id=%s) "
             f"ORDER BY due LIMIT %s) a) b LEFT JOIN {HINT} h ON h.shelf=%s"
         )
-        reports = [(report, (new.shelf, new.unless, cap, new.shelf)) for new in news if cap]
+        # Counting steps over the index entries of past jobs until the next vacuum, which can take milliseconds.
+        uncounted = f"SELECT sent,seen,touched,pace FROM {HINT} WHERE shelf=%s"
+        reports = [(report, (h.shelf, h.unless, cap, h.shelf)) if cap else (uncounted, (h.shelf,)) for h in news]
         results = self._in_order(*statements, *reports)[len(statements) :]
         return [
-            Hint(new.shelf, new.unless, *(value or 0 for value in rows[0]))
-            for new, rows in zip(news, results, strict=False)
+            Hint(new.shelf, new.unless, *(value or 0 for row in rows for value in row))
+            for new, rows in zip(news, results, strict=True)
         ]
 
     def time(self) -> int:

@@ -128,7 +128,7 @@ class Store(ABC):
     def hints(self, news: Sequence[Hint], cap: int) -> list[Hint]:
         """Raise `sent`, `seen` and `touched`, replace `pace` unless 0, and report. Hints need not be durable.
 
-        `ready` may stop at `cap`. With a `cap` of 0, no report is wanted.
+        `ready` and `oldest` may rest on the first `cap` rows.
         """
 
     @abstractmethod

@@ -14,6 +14,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
+from itertools import islice
 from random import Random
 
 import psutil
@@ -260,8 +261,16 @@ class Chaos:
                 if (record := job.snapshot).task in self.program.app.tasks:
                     stored[job.id] = json.loads(record.result), record.due / SECOND
         found = audit(self.run, stored, dict(self.sql("SELECT flow, COUNT(*) FROM reservation GROUP BY flow")))
-        found["jobs or outbox entries left stuck"] = ["see the logs"] * self.unfinished()
+        found["jobs or outbox entries left stuck"] = ["see the output"] * self.unfinished()
+        if found["jobs or outbox entries left stuck"]:
+            self.show_stuck()
         return found
+
+    def show_stuck(self):
+        """The store ends with the run, so this is all that will be known of them."""
+        jobs = (job for job in find_jobs(app=self.program.app) if job.snapshot.phase is not Phase.SUCCEEDED)
+        for job in islice(jobs, 5):
+            print(f"Stuck: {job.snapshot!r}", *(f"  member: {member.snapshot!r}" for member in job.members()), sep="\n")
 
 
 def parse():

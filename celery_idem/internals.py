@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from weakref import ref
 
 from celery import Task, _state, signals
 from celery.app import trace
@@ -16,6 +17,7 @@ from celery.worker import state, strategy
 from celery.worker.control import Panel
 from celery.worker.request import Request
 from kombu.connection import Connection
+from kombu.transport import virtual
 from kombu.utils.functional import LRUCache
 
 Tracer = Callable[[str, Any, Any, dict[str, Any]], Any]
@@ -102,6 +104,8 @@ class Message(Request):  # type: ignore[misc]
 
     @classmethod
     def received(cls, task: Any, consumer: Any, message: Any, body: Any, ack: Any, reject: Any) -> Any:
+        if isinstance(message.channel, virtual.Channel):
+            message.ack, message.reject = (partial(_settle, ref(message), how) for how in ("ack", "reject"))
         parsed = (message.body, message.headers, False, task.app.uses_utc_timezone())
         if "args" in message.payload:
             parsed = strategy.hybrid_to_proto2(message, message.payload)
@@ -171,6 +175,16 @@ def lasting_queue(consumer: Any, message: Any) -> str | None:
     tag, source = message.delivery_info.get("consumer_tag"), consumer.task_consumer
     tags = {source._active_tags.get(queue.name): queue.name for queue in source.queues if not queue.auto_delete}
     return tags.get(tag) if tag else None
+
+
+def _settle(reference: Callable[[], Any], how: str, **options: Any) -> None:
+    """Kombu counts a message against the prefetch limit for ever if its acknowledgement fails, and goes deaf."""
+    message = reference()
+    try:
+        getattr(type(message), how)(message, **options)
+    except Exception:
+        virtual.QoS.ack(message.channel.qos, message.delivery_tag)
+        raise
 
 
 def active_messages() -> list[Message]:

@@ -7,6 +7,8 @@ import time
 import pytest
 
 from celery_idem import Batch, StoreUnavailable, chain
+from celery_idem.stores import Change, Claim, Write
+from celery_idem.stores.redis import RedisStore
 
 from .. import ledger
 from ..tasks import blocked, echo
@@ -92,3 +94,36 @@ def test_a_worker_without_its_broker_does_not_renew_the_lease_of_a_dead_child(ow
     ledger.until(lambda: "Connection to broker lost" in cut_off.output())
     os.kill(child, signal.SIGKILL)
     ledger.until(lambda: len(ledger.read("blocked")) > 1, 60)
+
+
+def test_a_claim_that_a_crash_tore_off_redis_log_costs_no_other_job_its_place(own):
+    server = own(Redis(*Redis.DURABLE))
+    store = RedisStore(server.url, "idem")
+    ids = [letter * 32 for letter in "abc"]
+    store.commit(Change("sent", [Write(id, "", "ready", due, "", "data") for due, id in enumerate(ids)]))
+    claim = Change("claimed", claim=Claim("ready", "running", "token", 9, "pause"))
+    store.commit(claim)
+    server.kill()
+    (log,) = server.folder.rglob("*.incr.aof")
+    os.truncate(log, log.stat().st_size - 20)
+    server.start()
+    assert store.commit(claim).claimed.id == ids[0]
+    server.kill()
+    server.start()
+    assert [row.id for row in store.page("ready", (-1, ""), 9, 9)] == ids[1:]
+
+
+def test_a_worker_goes_on_consuming_after_its_acknowledgements_have_failed(site):
+    worker = site.python("""
+from kombu.transport import redis
+from redis import BusyLoadingError
+
+def refuse(*args, **kwargs):
+    raise BusyLoadingError
+
+redis.QoS._remove_from_indices = refuse
+app.worker_main(["worker", "--concurrency=1", "--prefetch-multiplier=1", "--without-mingle", "--without-gossip"])
+""")
+    site.await_ready(worker)
+    for number in range(3):
+        assert site.app.send_task(echo.name, [number]) and ledger.until(lambda n=number: n in ledger.values("echo"))

@@ -100,7 +100,10 @@ end
 
 if claim and call('EXISTS', P .. 'r:' .. claim[5]) == 0 then
   local shelf, to, token, due = unpack(claim)
-  local id = call('ZPOPMIN', P .. 's:' .. short(shelf))[1]
+  -- Not ZPOPMIN. After a crash, Redis can replay a torn script beside its repeat, and would pop another job.
+  local line = P .. 's:' .. short(shelf)
+  local id = call('ZRANGE', line, 0, 0)[1]
+  if id then call('ZREM', line, id) end
   local row = id and call('GET', P .. 'r:' .. id)
   if row then
     local _, _, _, row_counts, at = split(row)

@@ -21,6 +21,7 @@ LARGEST = 16 * 2**20
 # Stored text is kombu's JSON, unless it starts with one of these marks.
 OTHER_FORMAT = "!"
 UNAVAILABLE = "?"
+CUT = " [...] "  # What `printable` leaves of a middle.
 
 _encode = JSONEncoder(separators=(",", ":")).encode
 _decode = json.JSONDecoder(object_hook=object_hook).decode
@@ -94,7 +95,7 @@ def join_results(results: Sequence[str], serializer: str, accept: Collection[str
 def printable(text: str, limit: int) -> str:
     """Text that every store takes: no NUL or lone surrogates, and its middle cut out if it is long."""
     if len(text) > limit:
-        text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+        text = f"{text[: limit // 2]}{CUT}{text[-limit // 2 :]}"
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 

@@ -13,7 +13,6 @@ from ..machine.txn import STASHED, unstash
 from ..record import FAILURE, SUCCESS, Kind, Phase, Record, load_member
 
 MASK = "********"
-CUT = " [...] "  # What `codec.printable` leaves of a middle.
 LONGEST = 10_000  # Characters shown of one value.
 DEEPEST = 20
 SHORTEST = 4  # A shorter secret is not looked for in other text, where it would match by chance.
@@ -65,7 +64,7 @@ class Masks:
     def text(self, text: str) -> str:
         for secret in sorted(self._secrets, key=len, reverse=True):
             text = text.replace(secret, MASK)
-        head, cut, tail = text.partition(CUT)
+        head, cut, tail = text.partition(codec.CUT)
         if cut:  # A long error was stored without its middle, which may have been that of a secret.
             head = _without_start(head, self._secrets)
             text = head + cut + _without_start(tail[::-1], (secret[::-1] for secret in self._secrets))[::-1]

@@ -6,6 +6,7 @@ from ..errors import FlowError
 from ..keys import digest
 from ..record import REVOKED, SUCCESS, Failure, Kind, Member, Order, Phase, Record, Waiter, load_member
 from . import actions, gates, jobs, members, waiters
+from .steps import give_steps, steps_from
 from .txn import Txn
 
 STEPS = 8  # Finished steps skipped in one commit.
@@ -54,7 +55,7 @@ def _resume_open_step(tx: Txn, chain: Record) -> None:
 
 def _next_step(tx: Txn, chain: Record, previous: Member | None, was: str) -> None:
     position = chain.cursor
-    step = jobs.steps_from(tx, chain, position)[0] if position < chain.size else None
+    step = steps_from(tx, chain, position)[0] if position < chain.size else None
     if position and not previous and (not step or step.partial):
         previous = members.member(tx, chain, position - 1)
     chain.resuming, chain.undone = None, False
@@ -123,7 +124,7 @@ def _unwind(tx: Txn, chain: Record) -> None:
 
 
 def _send_undo(tx: Txn, chain: Record, position: int, step: Member, id: str = "") -> Order:
-    undo = jobs.steps_from(tx, chain, position)[0].undo
+    undo = steps_from(tx, chain, position)[0].undo
     assert undo
     undo = members.bound(tx, undo, step.result, step.identity)
     other = tx.get(undo.id)
@@ -144,7 +145,7 @@ def _close_key(tx: Txn, step: Member, job: Record | None, undo: Order) -> None:
     closed = tx.system(step.job, Kind.UNDO, Phase.PARKED, step.task)
     if job:
         closed.lane, closed.names, closed.args = (job.lane, job.names, tx.stash(closed, "args", tx.value(job, "args")))
-    jobs.give_steps(tx, closed, (Order(id=undo.id, ttl=undo.ttl),))
+    give_steps(tx, closed, (Order(id=undo.id, ttl=undo.ttl),))
     jobs.park(tx, closed)
     _await_only_step(tx, closed, -1)
 
@@ -178,7 +179,7 @@ def _await_only_step(tx: Txn, flow: Record, position: int) -> Member | None:
     if not flow.counts.open and (not flow.cursor or flow.resuming is not None):
         part = tx.part(flow, "0") if flow.cursor else None
         if not part or load_member(part.data).state != SUCCESS:
-            jobs.wait_for(tx, flow, jobs.steps_from(tx, flow, 0)[0], "0", position, part.tag if part else "")
+            jobs.wait_for(tx, flow, steps_from(tx, flow, 0)[0], "0", position, part.tag if part else "")
     flow.cursor, flow.resuming = 1, None
     tx.save(flow)
     return None if flow.counts.open else members.member(tx, flow, 0)

@@ -21,6 +21,7 @@ from ..record import (
 )
 from . import jobs, members, runs
 from .members import STEP
+from .steps import steps_from
 from .txn import Moved, Txn
 
 PATIENCE = 3600 * SECOND  # How long a batch that is filled from the outbox waits for its next entry.
@@ -51,7 +52,7 @@ def _send_next(tx: Txn, flow: Record) -> bool:
         parts = tx.tagged(flow, [FAILURE, REVOKED], flow.resuming, STEP)
         orders = [Order(id=load_member(part.data).job) for part in parts]
         if flow.kind is Kind.GROUP:
-            orders = [members.fed(tx, flow, jobs.steps_from(tx, flow, part.position)[0]) for part in parts]
+            orders = [members.fed(tx, flow, steps_from(tx, flow, part.position)[0]) for part in parts]
         tx.load(order.id for order in orders)
         for part, order in zip(parts, orders, strict=True):
             if not order.lane and _was_refused(load_member(part.data)):
@@ -61,7 +62,7 @@ def _send_next(tx: Txn, flow: Record) -> bool:
         flow.resuming = parts[-1].position if len(parts) == STEP else None
         tx.save(flow)
     elif flow.cursor < flow.size:
-        orders = [members.fed(tx, flow, step) for step in jobs.steps_from(tx, flow, flow.cursor)]
+        orders = [members.fed(tx, flow, step) for step in steps_from(tx, flow, flow.cursor)]
         tx.load((order.id for order in orders), guess=flow.kind is Kind.GROUP)
         for order in orders:
             jobs.wait_for(tx, flow, order, str(flow.cursor), flow.cursor)

@@ -22,18 +22,15 @@ from ..record import (
     Phase,
     Record,
     Waiter,
-    encode,
     load_member,
-    load_orders,
 )
 from ..stores import NEVER, Counts, Part
 from . import gates
-from .txn import Moved, Txn
+from .steps import give_steps, renew_steps
+from .txn import Txn
 from .waiters import flow_of, mark, mark_open, note_if_shared, refuse_cycle, rely, went_back
 
 READABLE = 600  # Seconds for which even a forgotten job's result can be read.
-INLINE_STEPS = 4000
-GROUP_PAGE = 250
 _CALL = Call.__struct_fields__
 _DUPLICATE = Counts(duplicates=1)
 
@@ -129,35 +126,6 @@ def create(tx: Txn, order: Order) -> Record:
     return job
 
 
-def give_steps(tx: Txn, flow: Record, steps: tuple[Order, ...]) -> None:
-    flow.size, flow.has_parts = len(steps), True
-    flow.undos = tuple(position for position, step in enumerate(steps) if step.undo)
-    if len(steps) < 50 and len(encode(steps)) <= INLINE_STEPS:
-        flow.steps = steps
-        return
-    size = page_size(flow)
-    for first in range(0, len(steps), size):
-        tx.put(Part(flow.run, f"steps{first}", "", 0, encode(steps[first : first + size])))
-
-
-def page_size(flow: Record) -> int:
-    return 1 if flow.kind is Kind.CHAIN else GROUP_PAGE
-
-
-def part_data(tx: Txn, flow: Record, name: str) -> str:
-    if part := tx.part(flow, name):
-        return part.data
-    raise Moved(f"{flow} has lost its part {name!r}")
-
-
-def steps_from(tx: Txn, flow: Record, position: int) -> tuple[Order, ...]:
-    """The step at this position, and those stored with it that follow it."""
-    if flow.steps:
-        return flow.steps[position:]
-    offset = position % page_size(flow)
-    return load_orders(part_data(tx, flow, f"steps{position - offset}"))[offset:]
-
-
 def start(tx: Txn, job: Record, order: Order) -> None:
     job.expires = _expiry(tx, order)
     if error := order.error or job.unbound:
@@ -197,7 +165,7 @@ def _merge(tx: Txn, job: Record, order: Order, force: bool) -> bool:
     due = due_time(tx, order)
     if job.phase is Phase.PARKED and (job.counts.failed or job.kind is Kind.UNDO or force):
         job.stamp = order.stamp or job.stamp
-        _renew_steps(tx, job, order)
+        renew_steps(tx, job, order)
         resume(tx, job, force)
     if _needs_another_run(job, order) and order.lane:
         first, expires = job.again, _expiry(tx, order)
@@ -219,31 +187,13 @@ def revive(tx: Txn, job: Record, order: Order | None = None, force: bool = False
     job.stamp = (order and order.stamp) or job.stamp
     if job.kind is not Kind.TASK and not job.unbound:
         if order:
-            _renew_steps(tx, job, order)
+            renew_steps(tx, job, order)
         resume(tx, job, force)
         if order and job.phase is Phase.PARKED:
             schedule(tx, job, due_time(tx, order))
         return
     reset(tx, job, order)
     start(tx, job, order or Order())
-
-
-def _renew_steps(tx: Txn, flow: Record, order: Order) -> None:
-    """Take the steps of the send that resumes a flow. They have the same keys, but not always the same calls."""
-    if order.kind is not flow.kind or flow.kind not in (Kind.CHAIN, Kind.GROUP) or len(order.steps) != flow.size:
-        return
-    steps = [replace(step, undo=None) for step in order.steps]
-    for position in flow.undos:
-        old, new = steps_from(tx, flow, position)[0], order.steps[position]
-        part = tx.part(flow, str(position))
-        # An undo has to fit the call that ran, for as long as that may still be undone.
-        job = tx.get(load_member(part.data).job) if part else None
-        stays = job and (job.unknown or (job.phase is Phase.CANCELLED and not job.expired))  # No send revives it.
-        in_force = part and (stays or part.tag in (PENDING, SUCCESS) or position < (flow.undoing or 0))
-        steps[position] = old if in_force else replace(new, undo=new.undo or old.undo)
-    flow.steps = ()
-    give_steps(tx, flow, tuple(steps))
-    tx.save(flow)
 
 
 def reset(tx: Txn, job: Record, order: Order | None) -> None:

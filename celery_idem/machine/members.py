@@ -7,13 +7,14 @@ from ..keys import digest
 from ..record import FAILURE, PENDING, REVOKED, Failure, Member, Order, Phase, Record, Waiter, encode, load_member
 from ..stores import NEVER
 from . import actions, jobs, waiters
+from .steps import part_data
 from .txn import Txn
 
 STEP = 250  # Members handled in one commit.
 
 
 def member(tx: Txn, flow: Record, name: str | int) -> Member:
-    return load_member(jobs.part_data(tx, flow, str(name)))
+    return load_member(part_data(tx, flow, str(name)))
 
 
 def bound(tx: Txn, order: Order, result: str, identity: str) -> Order:

@@ -11,6 +11,7 @@ from ..keys import nonce
 from ..record import PENDING, SECOND, WAITING, Attempt, Failure, Gate, Kind, Order, Phase, Record
 from ..retry import jitter
 from . import gates, jobs, waiters
+from .steps import give_steps
 from .txn import Txn
 
 CRASHES = 3
@@ -173,7 +174,7 @@ def _requeue(tx: Txn, job: Record, error: Failure | None, delay: float, signal: 
 def _replace(tx: Txn, job: Record, order: Order | None) -> None:
     gates.leave(tx, job)
     job.kind, job.borrowed = Kind.CHAIN if order else Kind.AWAY, 0
-    jobs.give_steps(tx, job, (order,) if order else ())
+    give_steps(tx, job, (order,) if order else ())
     jobs.let_go_of_batches(tx, job)
     jobs.park(tx, job)
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ..engine import Engine
 from ..job import get_job
-from ..machine.jobs import steps_from
+from ..machine.steps import steps_from
 from ..machine.txn import TAGS, Moved, Txn, list_parts
 from ..queries import Cursor, Selection, cursor
 from ..record import (

@@ -30,10 +30,10 @@ from django.conf import settings
 from msgspec.structs import replace
 
 from celery_idem import chain, group, idempotent_task
-from celery_idem.cli import idem
-from celery_idem.engine import Engine
-from celery_idem.keys import digest
-from celery_idem.record import PENDING, SECOND, Attempt, Failure, Kind, Lane, Member, Phase, Record, encode
+from celery_idem.model.keys import digest
+from celery_idem.model.record import PENDING, SECOND, Attempt, Failure, Kind, Lane, Member, Phase, Record, encode
+from celery_idem.ops.cli import idem
+from celery_idem.runtime.engine import Engine
 from celery_idem.stores import NEVER, Change, Counts, Part, Write
 
 PAGE_MS, REDIS_MS, REPEATS = 300, 20, 7

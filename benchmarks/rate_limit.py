@@ -9,7 +9,7 @@ from contextlib import closing, redirect_stdout
 from pathlib import Path
 
 from celery_idem import Limit, idempotent_task
-from tests import ledger
+from tests.support import ledger
 
 NAME = "benchmarks.rate_limit"
 

@@ -19,9 +19,9 @@ from django.conf import settings
 from django.core.management import call_command
 
 from celery_idem import Batch, IdempotentTask, RetryPolicy, chain, current_job, find_jobs, group
-from celery_idem.engine import Engine
 from celery_idem.harness import Harness
 from celery_idem.machine import jobs
+from celery_idem.runtime.engine import Engine
 from tests.chaos.services import HOST, Postgres, Redis
 
 ROUND = 1000  # Jobs in one mix.

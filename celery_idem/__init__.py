@@ -5,6 +5,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .api.batch import Batch as Batch
+    from .api.current import current_job as current_job
+    from .api.events import Event as Event
+    from .api.flows import chain as chain
+    from .api.flows import chord as chord
+    from .api.flows import group as group
+    from .api.flows import step as step
+    from .api.job import Job as Job
+    from .api.job import get_job as get_job
+    from .api.queries import find_jobs as find_jobs
+    from .bridge.task import IdempotentTask as IdempotentTask
+    from .bridge.task import idempotent_task as idempotent_task
     from .errors import BadArguments as BadArguments
     from .errors import Cancelled as Cancelled
     from .errors import ConfigError as ConfigError
@@ -19,37 +31,25 @@ if TYPE_CHECKING:
     from .errors import ResultUnavailable as ResultUnavailable
     from .errors import Snooze as Snooze
     from .errors import StoreUnavailable as StoreUnavailable
-    from .flows.batch import Batch as Batch
-    from .flows.canvas import chain as chain
-    from .flows.canvas import chord as chord
-    from .flows.canvas import group as group
-    from .flows.canvas import step as step
-    from .flows.current import current_job as current_job
-    from .flows.events import Event as Event
-    from .job import Job as Job
-    from .job import get_job as get_job
-    from .keys import PER_CALL as PER_CALL
-    from .limits import Limit as Limit
-    from .queries import find_jobs as find_jobs
-    from .record import BatchStatus as BatchStatus
-    from .retry import RetryPolicy as RetryPolicy
-    from .task import IdempotentTask as IdempotentTask
-    from .task import idempotent_task as idempotent_task
+    from .model.keys import PER_CALL as PER_CALL
+    from .model.limits import Limit as Limit
+    from .model.record import BatchStatus as BatchStatus
+    from .model.retry import RetryPolicy as RetryPolicy
 else:
     _MODULES = {
         "errors": "BadArguments Cancelled ConfigError DamagedRecord Deadlock FlowError IdemError InProgress "
         "JobNotFound KeyConflict OutcomeUnknown ResultUnavailable Snooze StoreUnavailable",
-        "flows.batch": "Batch",
-        "flows.canvas": "chain chord group step",
-        "flows.events": "Event",
-        "job": "Job get_job",
-        "keys": "PER_CALL",
-        "limits": "Limit",
-        "queries": "find_jobs",
-        "record": "BatchStatus",
-        "retry": "RetryPolicy",
-        "task": "IdempotentTask idempotent_task",
-        "flows.current": "current_job",
+        "api.batch": "Batch",
+        "api.flows": "chain chord group step",
+        "api.events": "Event",
+        "api.job": "Job get_job",
+        "model.keys": "PER_CALL",
+        "model.limits": "Limit",
+        "api.queries": "find_jobs",
+        "model.record": "BatchStatus",
+        "model.retry": "RetryPolicy",
+        "bridge.task": "IdempotentTask idempotent_task",
+        "api.current": "current_job",
     }
     _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
     __all__ = sorted(_HOMES)

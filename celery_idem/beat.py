@@ -6,7 +6,7 @@ from typing import Any
 
 from celery import signals
 
-from .orders import BEAT
+from .runtime.calls import BEAT
 
 _thread = threading.local()
 

@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from .errors import ConfigError, to_seconds
-from .limits import as_limit
-from .retry import as_policies
+from .model.limits import as_limit
+from .model.retry import as_policies
 
 Check = Callable[[Any, str], Any]
 

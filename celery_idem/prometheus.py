@@ -6,11 +6,11 @@ from celery import Celery
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from .background import log
-from .engine import Engine
 from .errors import StoreUnavailable
-from .record import ENDED, SECOND, STATES, Phase, Shelf
-from .reports.overview import Overview, lane_of
+from .model.record import ENDED, SECOND, STATES, Phase, Shelf
+from .ops.overview import Overview, lane_of
+from .runtime.background import log
+from .runtime.engine import Engine
 
 RECENT = 300
 _GAUGES = {

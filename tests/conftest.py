@@ -10,7 +10,7 @@ from functools import cache
 import django
 import pytest
 
-from . import servers
+from .support import servers
 
 SQL = ("postgres", "mariadb", "sqlite")
 NAME = f"idem_test_{os.getpid()}"
@@ -22,7 +22,7 @@ sqlite = {
 }
 databases = {"default": {**sqlite, "NAME": f"{FOLDER}/default.sqlite3"}, "sqlite": sqlite}
 databases.update({name: {**servers.database(name), "NAME": NAME} for name in SQL[:2] if servers.is_up(name)})
-os.environ.update(IDEM_TEST_DATABASES=json.dumps(databases), DJANGO_SETTINGS_MODULE="tests.settings")
+os.environ.update(IDEM_TEST_DATABASES=json.dumps(databases), DJANGO_SETTINGS_MODULE="tests.support.settings")
 django.setup()
 
 from django.core.management import call_command  # noqa: E402
@@ -31,7 +31,7 @@ from django.db.utils import ConnectionHandler  # noqa: E402
 
 from celery_idem.harness import Harness  # noqa: E402
 
-from .site import Site  # noqa: E402
+from .support.site import Site  # noqa: E402
 
 created = []
 

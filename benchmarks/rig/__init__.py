@@ -15,8 +15,8 @@ import psutil
 import redis
 from django.db.utils import ConnectionHandler
 
-from tests import servers
 from tests.chaos.services import Redis
+from tests.support import servers
 
 ROOT = Path(__file__).parent.parent.parent
 QUEUES = ("celery", "critical", "low")

@@ -144,7 +144,7 @@ def fill_finished(count):
     """Copies of a finished job's row: running a million would only take longer."""
     from msgspec.structs import replace
 
-    from celery_idem.engine import Engine
+    from celery_idem.runtime.engine import Engine
     from celery_idem.stores import Change, Write
 
     store, job = Engine.of(s.app).store, delay(numbers(1).start)

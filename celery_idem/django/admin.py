@@ -20,16 +20,15 @@ from django.utils.http import url_has_allowed_host_and_scheme, urlencode
 from django.utils.translation import gettext_lazy as _
 from django.views.decorators.http import require_POST, require_safe
 
-from .. import mend
-from ..engine import Engine
+from ..api.job import get_job
+from ..api.queries import TOP, Cursor, Selection, find_jobs
 from ..errors import BadArguments, IdemError, JobNotFound
-from ..job import get_job
-from ..keys import stored_id
 from ..machine.txn import TAGS
-from ..queries import TOP, Cursor, Selection, find_jobs
-from ..record import FAILURE, Phase, Record
-from ..reports import details, words
-from ..reports.overview import CAUSES, Overview, lane_of
+from ..model.keys import stored_id
+from ..model.record import FAILURE, Phase, Record
+from ..ops import actions, details, words
+from ..ops.overview import CAUSES, Overview, lane_of
+from ..runtime.engine import Engine
 from ..stores import NEVER
 from .models import Job
 
@@ -79,11 +78,11 @@ class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         # The admin's index and its log link to the names "changelist" and "change".
         views: list[tuple[str, str, View]]
         views = [("", "changelist", self.overview), ("list/", "list", self.jobs), ("<path:id>/", "change", self.job)]
-        actions: list[tuple[str, str, View]] = [("act/", "act", self.act), ("pause/", "pause", self.pause)]
+        posts: list[tuple[str, str, View]] = [("act/", "act", self.act), ("pause/", "pause", self.pause)]
         return [
             path(route, self.admin_site.admin_view(method(self._guarded(view, may))), name=f"celery_idem_job_{name}")
             for routes, method, may in (
-                (actions, require_POST, self.has_act_permission),
+                (posts, require_POST, self.has_act_permission),
                 (views, require_safe, self.has_view_permission),
             )
             for route, name, view in routes
@@ -166,7 +165,7 @@ class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             request,
             "list",
             _("Find jobs"),
-            offers=mend.DONE,
+            offers=actions.DONE,
             terms=terms,
             choices=[(name, *choice, terms.get(name, "")) for name, choice in choices.items()],
             lines=lines,
@@ -194,7 +193,7 @@ class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
     def act(self, request: HttpRequest, engine: Engine) -> HttpResponse:
         form, action, whole = Filter(request.POST), request.POST.get("action"), request.POST.get("scope") == "filter"
-        if action not in mend.DONE:
+        if action not in actions.DONE:
             raise BadArguments(f"{action!r} is not an action")
         ids = [] if whole else [stored_id(id) for id in request.POST.getlist("id")]
         if not whole and not ids:
@@ -208,27 +207,27 @@ class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             action=action,
             ids=ids,
             terms=form.terms(),
-            warning=mend.WARNINGS[action],
+            warning=actions.WARNINGS[action],
             unknown=unknown,
             result=request.POST.get("result", ""),
             back=self._next(request),
         )
         if "confirmed" not in request.POST and (whole or unknown or action != "retry"):
             return ask(count=words.jobs(len(ids)) if ids else _count(form.selection()))
-        result = mend.parse_result(request.POST.get("result", ""))
+        result = actions.parse_result(request.POST.get("result", ""))
         if whole:
             changed, more = self._act_on_filter(request, form, action, result)
-            done = f"{mend.DONE[action]} {words.jobs(changed)}."
+            done = f"{actions.DONE[action]} {words.jobs(changed)}."
             return ask(before=_spelled(more), done=done, changed=changed) if more else self._back(request, done)
         changed = 0
         # Lists show the latest first. This way round a step is mended before its flow, which then goes on.
-        for id, refusal in mend.by_ids(engine, action, ids[::-1], result):
+        for id, refusal in actions.by_ids(engine, action, ids[::-1], result):
             if refusal:
                 messages.warning(request, refusal)
             else:
                 changed += 1
-                self._log(request, f"{mend.DONE[action]} job {id}", None if action == "forget" else id)
-        response = self._back(request, f"{mend.DONE[action]} {words.jobs(changed)}.")
+                self._log(request, f"{actions.DONE[action]} job {id}", None if action == "forget" else id)
+        response = self._back(request, f"{actions.DONE[action]} {words.jobs(changed)}.")
         if action == "forget" and changed and response["Location"] == self._url("change", ids[0]):
             response["Location"] = self._url("list")
         return response
@@ -241,19 +240,19 @@ class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         # Logged first, since this process may be killed half way.
         entry = self._log(request, f"Began to {action} jobs: {what}")
         changed, more, deadline = 0, None, monotonic() + PATIENCE
-        for number, place in mend.by_filter(form.selection(), action, result):
+        for number, place in actions.by_filter(form.selection(), action, result):
             changed += number
             if place and monotonic() > deadline:
                 more = place
                 break
-        entry.change_message = f"{mend.DONE[action]} {words.jobs(changed)}: {what}"
+        entry.change_message = f"{actions.DONE[action]} {words.jobs(changed)}: {what}"
         entry.object_repr = entry.change_message[:200]
         entry.save()
         return changed + (int(earlier) if earlier.isdecimal() else 0), more
 
     def pause(self, request: HttpRequest, engine: Engine) -> HttpResponse:
         pausing = "pause" in request.POST
-        names = mend.set_paused(engine, request.POST.get("pause" if pausing else "resume", ""), pausing)
+        names = actions.set_paused(engine, request.POST.get("pause" if pausing else "resume", ""), pausing)
         done = f"{'Paused' if pausing else 'Resumed'} {', '.join(names)}"
         self._log(request, done)
         return self._back(request, f"{done}.")

@@ -24,7 +24,7 @@ class IdemConfig(AppConfig):
 
 def _follow_setting(setting: str, **_: Any) -> None:
     if setting == "CELERY_IDEM":
-        from ..harness import reload_settings
+        from ..testing.harness import reload_settings
 
         reload_settings()
 

@@ -68,9 +68,9 @@ def _has_snapshots(alias: str) -> bool:
 
 
 def _tasks(app: Any, parsed: Any) -> Iterator[CheckMessage]:
+    from ..compat.internals import autodiscover
     from ..errors import ConfigError
-    from ..internals import autodiscover
-    from ..orders import Plan, is_idempotent
+    from ..runtime.calls import Plan, is_idempotent
 
     autodiscover(app)  # Celery's own way would run all the checks again.
     for module in app.loader.default_modules:

@@ -10,8 +10,8 @@ from weakref import WeakSet
 
 from django.db import Error, connections
 
-from .. import forks
 from ..errors import StoreBusy, StoreUnavailable
+from ..runtime import forks
 
 T = TypeVar("T")
 Statement = tuple[str, Sequence[Any]]

@@ -10,8 +10,8 @@ from msgspec import json
 from msgspec.structs import astuple, replace
 
 from ..errors import ConfigError
-from ..keys import digest
-from ..record import Phase, encode
+from ..model.keys import digest
+from ..model.record import Phase, encode
 from ..stores import DROP_STEP, KEEP_DUE, NEVER, Change, Claim, Counts, Hint, Part, Reply, Row, Store, Write
 from .connections import Pool, Session, Statement, callers_session, marks
 

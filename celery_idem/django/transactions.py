@@ -14,16 +14,16 @@ from asgiref.sync import SyncToAsync, async_to_sync, sync_to_async
 from django.apps import apps
 from django.db import connections, router, transaction
 
-from ..background import log
-from ..engine import Engine, joined
+from ..compat.internals import patched
 from ..errors import ConfigError, StoreBusy, StoreUnavailable
-from ..internals import patched
-from ..keys import nonce
-from ..send import Delivery
+from ..model.keys import nonce
+from ..runtime.background import log
+from ..runtime.current import running
+from ..runtime.eager import eagerly, propagate
+from ..runtime.engine import Engine, joined
+from ..runtime.sending import Delivery
+from ..runtime.transactions import T, Transactions
 from ..stores import Store
-from ..transactions import T, Transactions
-from ..worker.current import running
-from ..worker.eager import eagerly, propagate
 from .joined import CallersStore, StoreInTest
 from .outbox import PAGE, Outbox, Page
 from .store import SqlStore

@@ -1,7 +1,7 @@
 """What a person can do to a job. Each returns whether it changed anything, and none frees a running key."""
 
 from ..errors import Cancelled, FlowError, InProgress
-from ..record import ENDED, Failure, Kind, Phase, Record
+from ..model.record import ENDED, Failure, Kind, Phase, Record
 from . import gates, jobs, waiters
 from .txn import Txn
 

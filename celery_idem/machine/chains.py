@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from ..errors import FlowError
-from ..keys import digest
-from ..record import REVOKED, SUCCESS, Failure, Kind, Member, Order, Phase, Record, Waiter, load_member
+from ..model.keys import digest
+from ..model.record import REVOKED, SUCCESS, Failure, Kind, Member, Order, Phase, Record, Waiter, load_member
 from . import actions, gates, jobs, members, waiters
 from .steps import give_steps, steps_from
 from .txn import Txn

@@ -7,8 +7,8 @@ write it would lose every race. A job that joins a line writes only the line.
 
 from collections.abc import Iterator
 
-from ..keys import digest
-from ..record import PENDING, SECOND, Gate, Kind, Lane, Phase, Record, Shelf
+from ..model.keys import digest
+from ..model.record import PENDING, SECOND, Gate, Kind, Lane, Phase, Record, Shelf
 from ..stores import NEVER, Part, Store
 from .txn import Txn
 

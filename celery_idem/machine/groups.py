@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from ..errors import Cancelled, FlowError, InProgress, KeyConflict
-from ..keys import digest
-from ..record import (
+from ..model.keys import digest
+from ..model.record import (
     ENDED,
     FAILURE,
     REVOKED,

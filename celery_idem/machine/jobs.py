@@ -5,8 +5,8 @@ from math import ceil
 from msgspec.structs import astuple, replace
 
 from ..errors import DamagedRecord, Deadlock, JobNotFound, KeyConflict
-from ..keys import digest, nonce
-from ..record import (
+from ..model.keys import digest, nonce
+from ..model.record import (
     ENDED,
     FAILURE,
     FOREVER,

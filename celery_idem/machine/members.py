@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from ..errors import Cancelled, DamagedRecord, KeyConflict
-from ..keys import digest
-from ..record import FAILURE, PENDING, REVOKED, Failure, Member, Order, Phase, Record, Waiter, encode, load_member
+from ..model.keys import digest
+from ..model.record import FAILURE, PENDING, REVOKED, Failure, Member, Order, Phase, Record, Waiter, encode, load_member
 from ..stores import NEVER
 from . import actions, jobs, waiters
 from .steps import part_data

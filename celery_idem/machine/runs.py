@@ -5,11 +5,11 @@ from copy import copy
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .. import codec
 from ..errors import Cancelled, Deadlock, InProgress, OutcomeUnknown
-from ..keys import nonce
-from ..record import PENDING, SECOND, WAITING, Attempt, Failure, Gate, Kind, Order, Phase, Record
-from ..retry import jitter
+from ..model import codec
+from ..model.keys import nonce
+from ..model.record import PENDING, SECOND, WAITING, Attempt, Failure, Gate, Kind, Order, Phase, Record
+from ..model.retry import jitter
 from . import gates, jobs, waiters
 from .steps import give_steps
 from .txn import Txn

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ..record import PENDING, SUCCESS, Kind, Order, Phase, Record, encode, load_member, load_orders
+from ..model.record import PENDING, SUCCESS, Kind, Order, Phase, Record, encode, load_member, load_orders
 from ..stores import Part
 from .txn import Moved, Txn
 

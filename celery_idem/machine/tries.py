@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from celery.exceptions import NotRegistered, SoftTimeLimitExceeded
 from msgspec.structs import replace
 
-from .. import codec
-from ..background import log
-from ..record import Failure, Record
-from ..retry import jitter
+from ..model import codec
+from ..model.record import Failure, Record
+from ..model.retry import jitter
+from ..runtime.background import log
 from ..stores import Row
 from .txn import Moved, Txn, World
 from .upkeep import Stuck

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ..conf import Settings
 from ..errors import DamagedRecord
-from ..keys import digest, nonce
-from ..record import FAILURE, PENDING, REVOKED, SUCCESS, Failure, Kind, Lane, Order, Phase, Record
+from ..model.keys import digest, nonce
+from ..model.record import FAILURE, PENDING, REVOKED, SUCCESS, Failure, Kind, Lane, Order, Phase, Record
 from ..stores import DROP_STEP, KEEP_DUE, ZERO, Change, Claim, Counts, Part, Store, Write
 
 INLINE = 2000  # A longer value goes into a part, so that it is not rewritten with every change of state.

@@ -6,7 +6,7 @@ from celery.exceptions import SoftTimeLimitExceeded, WorkerLostError
 from msgspec import DecodeError, ValidationError
 
 from ..errors import DamagedRecord, StoreUnavailable
-from ..record import ENDED, FOREVER, SECOND, Failure, Kind, Phase, Record
+from ..model.record import ENDED, FOREVER, SECOND, Failure, Kind, Phase, Record
 from ..stores import NEVER
 from . import chains, gates, groups, jobs, members, runs, waiters
 from .txn import Moved, Txn

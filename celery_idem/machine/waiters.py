@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from ..errors import Deadlock
-from ..record import PENDING, Kind, Member, Phase, Record, Waiter, encode
+from ..model.record import PENDING, Kind, Member, Phase, Record, Waiter, encode
 from ..stores import Part
 from .txn import Txn
 

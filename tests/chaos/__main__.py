@@ -21,10 +21,10 @@ import psutil
 from django.core.management import call_command
 
 from celery_idem import OutcomeUnknown, find_jobs
-from celery_idem.engine import Engine
-from celery_idem.record import SECOND, Phase, Shelf
+from celery_idem.model.record import SECOND, Phase, Shelf
+from celery_idem.runtime.engine import Engine
 
-from .. import ledger
+from ..support import ledger
 from .audit import FAULTS, FIGURES, audit
 from .plan import QUEUES
 from .services import Postgres, Proxy, RabbitMQ, Redis

@@ -19,10 +19,11 @@ from django.conf import settings
 from django.db import connection, transaction
 
 import celery_idem
-from celery_idem import Batch, IdempotentTask, RetryPolicy, current_job, leases
+from celery_idem import Batch, IdempotentTask, RetryPolicy, current_job
 from celery_idem.machine import runs
+from celery_idem.runtime import leases
 
-from .. import ledger
+from ..support import ledger
 from .plan import MEMBERS, QUEUES, shape
 
 RUN = SimpleNamespace(**json.loads(os.environ["IDEM_CHAOS"]))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from math import inf
 
-from .. import ledger
+from ..support import ledger
 from .plan import shape, steps
 
 FAULTS = (

@@ -19,8 +19,8 @@ from kombu import Connection
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from .. import servers
-from ..ledger import until
+from ..support import servers
+from ..support.ledger import until
 
 HOST = "127.0.0.1"
 _given = set()

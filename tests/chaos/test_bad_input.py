@@ -20,13 +20,13 @@ from celery_idem import (
     group,
     idempotent_task,
 )
-from celery_idem.codec import LARGEST
+from celery_idem.model.codec import LARGEST
+from celery_idem.runtime.waker import HEADER
 from celery_idem.stores import Change, Part, Write
-from celery_idem.waker import HEADER
 
-from .. import ledger, servers
-from ..faults import assert_consistent
-from ..tasks import echo
+from ..support import ledger, servers
+from ..support.faults import assert_consistent
+from ..support.tasks import echo
 
 ODD = "nul \0 surrogate \udc80 newline \n quote '\" percent %s 🐍"
 

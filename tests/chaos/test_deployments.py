@@ -13,9 +13,9 @@ from redis import RedisError
 from celery_idem import Batch, ConfigError, StoreUnavailable, chain, find_jobs, group
 from celery_idem.stores.redis.client import connect
 
-from .. import ledger
-from ..site import ROOT
-from ..tasks import add, blocked, callback, echo, flaky, nap
+from ..support import ledger
+from ..support.site import ROOT
+from ..support.tasks import add, blocked, callback, echo, flaky, nap
 from .services import HOST, PgBouncer, Postgres, Redis, free_port, program
 
 pytestmark = pytest.mark.stores("redis")
@@ -194,7 +194,7 @@ def test_wrong_clocks_and_time_zones_move_no_countdown_and_end_no_lease(site):
         site.worker(wait=False, **off_by(offset, "America/Lima"))
     ledger.until(lambda: len(list(site.folder.glob("ready-*"))) == 2, 60)
     long = [nap.delay(number, 5) for number in range(3)]
-    send = "from tests.tasks import echo, ledger\nledger.write('sending')\necho.apply_async([1], countdown=3)"
+    send = "from tests.support.tasks import echo, ledger\nledger.write('sending')\necho.apply_async([1], countdown=3)"
     assert site.python(send, **off_by("+60", "Africa/Lagos")).wait(60) == 0
     (ran,) = ledger.until(lambda: ledger.read("echo"))
     error = ran.time - time.time()

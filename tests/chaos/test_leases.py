@@ -8,12 +8,12 @@ from celery.signals import task_prerun
 from celery_idem import Batch
 from celery_idem.errors import StoreBusy
 from celery_idem.machine import upkeep
-from celery_idem.record import SECOND, Phase
-from celery_idem.worker import sweeper
-from celery_idem.worker.sweeper import Sweeper
+from celery_idem.model.record import SECOND, Phase
+from celery_idem.runtime import sweeper
+from celery_idem.runtime.sweeper import Sweeper
 
-from .. import ledger
-from ..tasks import echo
+from ..support import ledger
+from ..support.tasks import echo
 
 pytestmark = pytest.mark.stores("redis", "postgres")
 

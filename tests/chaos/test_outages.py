@@ -10,8 +10,8 @@ from celery_idem import Batch, StoreUnavailable, chain
 from celery_idem.stores import Change, Claim, Write
 from celery_idem.stores.redis import RedisStore
 
-from .. import ledger
-from ..tasks import blocked, echo
+from ..support import ledger
+from ..support.tasks import blocked, echo
 from .services import HOST, Proxy, Redis
 
 pytestmark = pytest.mark.stores("redis")
@@ -25,8 +25,12 @@ def test_without_the_store_every_call_raises_and_nothing_runs(own, site):
     for call in (echo, echo.delay, lambda n: chain(echo.si(n)).delay(), lambda n: Batch(n).__enter__()):
         with pytest.raises(StoreUnavailable):
             call(1)
-    site.python("app.send_task('tests.tasks.echo', [2])\napp.send_task('tests.tasks.echo', [2])").wait(60)
-    ledger.until(lambda: "store is not available" in site.processes[0].output().partition("tests.tasks.echo")[2])
+    site.python("app.send_task('tests.support.tasks.echo', [2])\napp.send_task('tests.support.tasks.echo', [2])").wait(
+        60
+    )
+    ledger.until(
+        lambda: "store is not available" in site.processes[0].output().partition("tests.support.tasks.echo")[2]
+    )
     assert not ledger.read()
 
     server.start()
@@ -70,7 +74,7 @@ def test_sending_does_not_wait_for_the_broker_and_the_job_runs_when_it_is_back(o
     getattr(proxy, fault)()
     jobs = [echo.delay(number) for number in range(1, 20)]
     # A short-lived sender does not hang on its way out either.
-    assert site.python("from tests.tasks import echo\necho.delay(20)").wait(60) == 0
+    assert site.python("from tests.support.tasks import echo\necho.delay(20)").wait(60) == 0
     assert not broker.client.llen("celery")
 
     proxy.mend(silent_for_ever=True)

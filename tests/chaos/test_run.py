@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from ..site import ROOT
+from ..support.site import ROOT
 from .audit import FAULTS
 from .services import program
 

@@ -6,9 +6,9 @@ from django.db import connections
 
 from celery_idem import Batch, chain, group
 
-from .. import servers
 from ..conftest import SQL
-from ..tasks import broken, callback, echo, flaky
+from ..support import servers
+from ..support.tasks import broken, callback, echo, flaky
 
 
 @pytest.mark.stores("redis", *SQL)

@@ -1,0 +1,1 @@
+"""What users call: jobs, flows, batches, events and queries."""

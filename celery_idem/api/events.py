@@ -1,0 +1,68 @@
+"""`Event`: one fact, and a job for each subscriber."""
+
+from collections import defaultdict
+from threading import RLock
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from celery import Celery
+
+from ..compat import internals
+from ..runtime.calls import is_idempotent
+from ..runtime.current import numbering
+from ..runtime.engine import Engine
+from ..runtime.sending import send
+from .flows import Compiler
+from .job import Job
+
+T = TypeVar("T")
+
+_subscribers: defaultdict[str, list[Any]] = defaultdict(list)
+_imported: "WeakSet[Celery]" = WeakSet()
+_importing = RLock()
+
+
+class Event:
+    """Events with one name are one event, so a subscriber need not import the publisher's object either."""
+
+    def __init__(self, name: str, app: Celery | None = None) -> None:
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"An event needs a name, not {name!r}")
+        self.name, self._app = name, app
+
+    def __repr__(self) -> str:
+        return f"Event({self.name!r})"
+
+    def subscribe(self, task: T) -> T:
+        """Put this above `@idempotent_task`."""
+        if type(task).__name__ == "function":
+            raise TypeError(f"Put @subscribe above @idempotent_task, not below it: {task!r} is a plain function")
+        _subscribers[self.name].append(task)  # It is a proxy, and using it now would finalise the app.
+        return task
+
+    def publish(self, *args: Any, **kwargs: Any) -> list[Job[Any]]:
+        """Send a job to each subscriber with these arguments: to all of them, or to none."""
+        engine = Engine.of(self._app)
+        import_task_modules(engine.app)
+        tasks = {task.name: task for task in _subscribers[self.name]}
+        if plain := [name for name, task in tasks.items() if not is_idempotent(task)]:
+            raise TypeError(f"{plain[0]} subscribes to {self.name}, so it must be an @idempotent_task")
+        compiler = Compiler(engine, numbering())
+        orders = [compiler.order(task.si(*args, **kwargs)) for task in tasks.values()]
+        receipt = send(engine, orders)
+        return [receipt.job(engine, order) for order in orders]
+
+
+def import_task_modules(app: Celery) -> None:
+    """Import what a worker would, once. The subscribers are there, and a web process has had no reason to.
+
+    The loader's own method would also have Celery's Django fixup run `django.setup()` and the system checks,
+    which resets logging and the script prefix in the middle of a request.
+    """
+    # Celery's autodiscovery finds nothing for a second thread while the first is at it.
+    with _importing:
+        if app not in _imported:
+            internals.autodiscover(app)
+            for module in app.loader.default_modules:
+                app.loader.import_task_module(module)
+            _imported.add(app)

@@ -1,0 +1,241 @@
+"""Takes in what plain Celery sends: its canvases, `send_task`, `task_id=`, and `self.replace()`.
+
+Such a message has an id and followers of its own, while its job may be shared with other senders. So it becomes
+a relay: a small flow that waits for the job, and then does what Celery's tracer would have done.
+"""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+from uuid import uuid4
+
+from celery import Task, canvas, current_app, shared_task
+from celery.backends.rpc import RPCBackend
+from celery.exceptions import WorkerLostError
+from celery.utils.functional import maybe_list
+
+from .. import beat
+from ..api.flows import Compiler, NotIdempotent
+from ..api.job import Job
+from ..compat import internals
+from ..errors import BadArguments, DamagedRecord, IdemError, KeyConflict, StoreUnavailable
+from ..machine import jobs
+from ..machine.txn import Txn
+from ..model import codec
+from ..model.keys import digest, nonce, stored_id
+from ..model.record import DEFAULT_TTL, SECOND, Failure, Kind, Lane, Order, Phase
+from ..runtime.calls import Plan, add_headers
+from ..runtime.current import numbering, running
+from ..runtime.engine import Engine
+from ..runtime.execution import Replaced
+from ..runtime.sending import send
+
+ALIAS = "celery_idem_message"  # The header that gives a job the id of the message that made it.
+REVOKED_FOR = 3 * 3600  # As long as a worker remembers a revoked id.
+
+# The option of `apply_async`, and what Celery calls it in a request.
+_CANVAS = {
+    "task_id": "id",
+    "link": "callbacks",
+    "link_error": "errbacks",
+    "chain": "chain",
+    "chord": "chord",
+    "group_id": "group",
+    "group_index": "group_index",
+    "root_id": "root_id",
+    "parent_id": "parent_id",
+    "reply_to": "reply_to",
+    "ignore_result": "ignore_result",
+    "replaced_task_nesting": "replaced_task_nesting",
+}
+
+
+def is_native(options: Mapping[str, Any]) -> bool:
+    keys = ("task_id", "parent_id", "link", "link_error", "chain", "chord")
+    return bool(options) and any(options.get(key) for key in keys)
+
+
+def adopt(
+    engine: Engine,
+    name: str,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    options: Mapping[str, Any],
+    here: bool = False,
+    delivered: bool = False,
+    error: Exception | None = None,
+) -> Job[Any]:
+    """Send a job and its relay. If the message was `delivered`, no sender is left to raise an error to."""
+    plan = engine.plans[name]
+    request = _request(plan, options)
+    id = request["id"]
+    message = digest(id, name, str(request.get("replaced_task_nesting") or 0))
+    passed_on = delivered or bool(options.get("parent_id"))  # By the broker or by the step before, perhaps twice.
+    # A job that is tried again gives its canvases new ids, so its calls are numbered like any other.
+    number = (lambda call: message + call) if options.get("task_id") and not running.get() else numbering()
+    try:
+        order = _refused(plan, message, args, kwargs, error) if error else plan.order(args, kwargs, options, number)
+    except BadArguments as bad:
+        if not passed_on:
+            raise
+        order = _refused(plan, message, args, kwargs, bad)
+    headers = {**(options.get("headers") or {}), ALIAS: id}
+    if delivered:
+        order.headers = codec.dumps(headers, what="The headers")
+    else:
+        add_headers(order, args, kwargs, {**options, "headers": headers})
+        if isinstance(plan.task.backend, RPCBackend) and not request["ignore_result"]:
+            with engine.app.producer_or_acquire(options.get("producer")) as producer:
+                plan.task.backend.on_task_call(producer, id)  # Declares the queue for the reply.
+    if passed_on and engine.read(digest("revoked", id)):
+        order = Order(order.args, order.names, order.headers, id=message, lane=order.lane, expires_at=1)
+
+    lane = Lane.parse(order.lane)
+    routing = {key: value for key, value in lane.options.items() if "time_limit" not in key}
+    relay = Order(id=stored_id(id), kind=Kind.RELAY, steps=(order,), ttl=order.ttl, fingerprint=message + order.id)
+    relay.lane, relay.headers = str(Lane(Kind.RELAY.task, lane.queue, {**routing, "via": name})), order.headers
+    relay.args = codec.dumps(request, options.get("serializer") or plan.task.serializer, f"The canvas of {name}")
+    if passed_on and any(request.get(key) for key in ("callbacks", "errbacks", "chain", "chord")):
+        relay.ttl = DEFAULT_TTL  # However soon its job is forgotten, a second copy must not fork the canvas.
+    if passed_on and relay.ttl:
+        relay.stamp = digest(message, order.id)[:16]
+    # One id can stand for other work: after `self.replace()`, or when a sender reuses it.
+    if options.get("task_id") and (found := engine.read(relay.id)):
+        if found.fingerprint != relay.fingerprint:
+            relay.id = digest(relay.fingerprint)
+        if not relay.ttl and found.phase is not Phase.SUCCEEDED:
+            relay.id = digest(nonce())  # Merged into that relay, the call would not cause one more run.
+    try:
+        receipt = send(engine, [relay], here)
+    except (KeyConflict, DamagedRecord):
+        relay.id = digest(relay.fingerprint)
+        receipt = send(engine, [relay], here)
+    job = receipt.job(engine, relay)
+    job.id = id
+    return job
+
+
+def _request(plan: Plan, options: Mapping[str, Any]) -> dict[str, Any]:
+    """What the relay needs of the message."""
+    app = plan.task.app
+    request = {theirs: options[ours] for ours, theirs in _CANVAS.items() if options.get(ours) is not None}
+    request = {"ignore_result": plan.task.ignore_result, "reply_to": app.thread_oid, **request, "task": plan.name}
+    request["correlation_id"] = request["id"] = str(request.get("id") or uuid4())
+    for links in ("callbacks", "errbacks"):
+        request[links] = [canvas.maybe_signature(sig, app, clone=True) for sig in maybe_list(request.get(links)) or ()]
+    for callback in request["callbacks"]:
+        callback.freeze()  # So that a relay which runs twice sends the same message twice.
+    return request
+
+
+def _refused(plan: Plan, id: str, args: Any, kwargs: Any, error: Exception) -> Order:
+    """A job that fails at once, and keeps the call for whoever looks into it."""
+    args = args if isinstance(args, list | tuple) else [args]
+    text = codec.dump_result((args, kwargs if isinstance(kwargs, Mapping) else {}), plan.task.serializer, plan.name)
+    try:
+        lane = plan.lane(args, kwargs, {})
+    except Exception:  # A router can trip over the same arguments.
+        lane = str(Lane(plan.name, plan.task.app.conf.task_default_queue))
+    return Order(text, plan.parameters.positional[: len(args)], id=id, lane=lane, error=codec.dump_error(error))
+
+
+def adopt_message(
+    engine: Engine,
+    name: str,
+    args: Any,
+    kwargs: Any,
+    request: Mapping[str, Any],
+    serializer: str | None = None,
+    hopeless: bool = False,
+) -> None:
+    """Store a delivered message: as a failed job, if it is `hopeless` or makes no sense."""
+    try:
+        options = {**_options(engine, name, args, kwargs, request), "serializer": serializer}
+        error = WorkerLostError("Working out its key kills the process") if hopeless else None
+        adopt(engine, name, args, kwargs, options, delivered=True, error=error)
+    except StoreUnavailable:
+        raise
+    except Exception as unusable:
+        options = {"task_id": request["id"], "reply_to": request.get("reply_to")}
+        adopt(engine, name, args, kwargs, options, delivered=True, error=unusable)
+
+
+def _options(engine: Engine, name: str, args: Any, kwargs: Any, request: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `apply_async` that would have made this message."""
+    options = {ours: request.get(theirs) for ours, theirs in _CANVAS.items()}
+    options.update(eta=request.get("eta"), expires=request.get("expires"))
+    options["time_limit"], options["soft_time_limit"] = request.get("timelimit") or (None, None)
+    kept = ("argsrepr", "kwargsrepr", "shadow", "ignore_result", "root_id", "parent_id", "stamped_headers", "stamps")
+    headers = {key: request[key] for key in kept if request.get(key) is not None}
+    options["headers"] = beat.marked({**internals.custom_headers(request), **headers})
+    delivery = request.get("delivery_info") or {}
+    options["priority"] = delivery.get("priority") or None
+    # A sender that does not know the task routes it as Celery would. Any other queue was its own choice.
+    queue, amqp = delivery.get("queue") or delivery.get("routing_key"), engine.app.amqp
+    if queue in amqp.queues and queue != amqp.router.route({}, name, args, kwargs)["queue"].name:
+        options["queue"] = queue
+    return options
+
+
+def revoke_ahead(engine: Engine, ids: Sequence[str]) -> None:
+    """Remember revoked ids that are no jobs yet. A later step of a canvas becomes one without passing the broker."""
+
+    def decide(tx: Txn) -> None:
+        for id in ids:
+            note = tx.system(digest("revoked", id), Kind.TRASH, Phase.UPKEEP)
+            note.owner, note.due = note.run, tx.now + REVOKED_FOR * SECOND
+
+    engine.transact(decide)
+
+
+def replace(engine: Engine, sig: Any) -> NoReturn:
+    run = running.get()
+    if not run:
+        raise IdemError("self.replace() can only be called while the task runs as a job")
+    replaced = Replaced("Replaced by another task")
+    try:
+        replaced.order = Compiler(engine, run.calls).order(sig)
+    except NotIdempotent:
+        if not isinstance(sig, canvas.Signature):
+            raise
+        job = run.job
+        lane = Lane.parse(job.lane)
+        whole = canvas.chain(sig, away_returned.s(job.id, job.run).set(queue=lane.queue))
+        whole.link_error(away_failed.s(id=job.id, run=job.run).set(queue=lane.queue))
+        # Sent before the job is parked: a crash in between sends it again, where the other order would lose it.
+        if run.plan.task.request.is_eager:
+            value = sig.apply().get(disable_sync_subtasks=False)
+            replaced.result = codec.dump_result(value, engine.app.conf.result_serializer, run.plan.name)
+        else:
+            whole.apply_async()
+    raise replaced
+
+
+def _end_away(id: str, run: str, result: str, error: Failure | None) -> None:
+    def decide(tx: Txn) -> bool:
+        job = tx.get(id)
+        if job and job.run == run and job.kind is Kind.AWAY and job.phase is Phase.PARKED:
+            if error:
+                jobs.fail(tx, job, error)
+            else:
+                jobs.succeed(tx, job, result)
+        return bool(job and job.run == run and job.phase is Phase.RUNNING)
+
+    engine = Engine.of()
+    while engine.patiently(lambda: engine.transact(decide)).value:
+        time.sleep(0.05)  # The replacement has overtaken the record of the run that sent it.
+
+
+_OWN = {"base": Task, "ignore_result": True, "acks_late": True, "reject_on_worker_lost": True}
+
+
+@shared_task(name="celery_idem.away_returned", **_OWN)  # type: ignore[untyped-decorator]
+def away_returned(value: Any, id: str, run: str) -> None:
+    _end_away(id, run, codec.dump_result(value, current_app.conf.result_serializer, "a replacement"), None)
+
+
+@shared_task(name="celery_idem.away_failed", **_OWN)  # type: ignore[untyped-decorator]
+def away_failed(*failure: Any, id: str, run: str) -> None:
+    """Celery passes the request, error and traceback, or only an id from a worker that lacks this task."""
+    error = failure[1] if len(failure) > 1 else IdemError(f"Its replacement {failure[0]} failed")
+    _end_away(id, run, "", codec.dump_error(error))

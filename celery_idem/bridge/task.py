@@ -1,0 +1,250 @@
+"""`@idempotent_task` and its base class: Celery's task interface, led into the store."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any, Concatenate, Generic, Literal, NoReturn, ParamSpec, Protocol, TypeVar, overload
+
+from celery import Task, shared_task
+from celery.exceptions import Retry
+from celery.result import EagerResult
+from kombu.utils.imports import symbol_by_name
+
+from .. import beat
+from ..api.job import Job
+from ..compat import internals
+from ..conf import ROUTING
+from ..errors import ConfigError, StoreUnavailable
+from ..machine import actions
+from ..model import codec
+from ..model.keys import KeyOption
+from ..model.limits import Limit
+from ..model.record import DEFAULT_TTL, PENDING, RETRY, Lane, Order
+from ..model.retry import RetryPolicy
+from ..runtime import direct
+from ..runtime.calls import add_headers, always_new
+from ..runtime.current import numbering, running
+from ..runtime.engine import Engine
+from ..runtime.sending import chunks, send
+from . import hooks, messages, native  # noqa: F401  (importing `hooks` installs them)
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class IdempotentTask(messages.Receiver, Generic[P, R]):
+    """A task whose calls are jobs in the store. Its helpers have names that no project's class would use."""
+
+    name: str
+    key: KeyOption = None
+    ttl: float | timedelta | None = DEFAULT_TTL
+    atomic = False
+    on_crash: Literal["retry", "fail"] = "retry"
+    limit: Limit | None = None
+    retry_policies: RetryPolicy | Sequence[RetryPolicy] | None = None  # The option `retry`.
+
+    # Celery's own retry options, which become policies.
+    autoretry_for: Sequence[type[BaseException]] = ()
+    dont_autoretry_for: Sequence[type[BaseException]] = ()
+    retry_kwargs: Mapping[str, Any] = {}
+    retry_backoff: bool | float = False
+    retry_backoff_max: float = 600
+    retry_jitter = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "over_app_task" in vars(cls):  # Only now is the app known, whose base class `@shared_task` would use.
+            cls.__bases__ = (_combined(cls.app.Task, vars(cls)["over_app_task"]),)
+        for base in cls.__mro__[cls.__mro__.index(internals.Traced) + 1 : cls.__mro__.index(Task)]:
+            if hidden := sorted(vars(base).keys() & {"__call__", "apply", "apply_async", "delay", "replace", "retry"}):
+                raise ConfigError(
+                    f"{cls.__name__} must list {base.__name__} before IdempotentTask, or its {hidden[0]} never runs"
+                )
+        # The option `retry` arrives as an attribute, where it would hide the method.
+        if "retry" in vars(cls) and not callable(vars(cls)["retry"]):
+            cls.retry_policies = vars(cls)["retry"]
+            del cls.retry
+        if callable(vars(cls).get("key")):
+            cls.key = staticmethod(vars(cls)["key"])
+        # The guard goes round a project's own `__call__`, which may well call `run` itself.
+        inner = vars(cls).get("__call__") or (lambda self, /, *a, **k: super(cls, self).__call__(*a, **k))
+
+        def guarded(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if type(self) is not cls:
+                return inner(self, *args, **kwargs)
+            run = running.get()
+            if run and run.plan.task is self and not run.begun:
+                return run.traced(args, kwargs)
+            return direct.call(Engine.of(self.app), self.name, args, kwargs)
+
+        cls.__call__, cls.idem_body = guarded, inner  # type: ignore[method-assign]
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.run(*args, **kwargs)  # type: ignore[no-any-return]
+
+    idem_body = __call__  # What a job runs: `run`, inside any `__call__` of the project's own.
+
+    def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        return self.apply_async(args, kwargs)
+
+    def apply_async(
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        task_id: str | None = None,
+        producer: Any = None,
+        link: Any = None,
+        link_error: Any = None,
+        shadow: str | None = None,
+        **options: Any,
+    ) -> Job[R]:
+        """Send a job. Takes Celery's options, and `idempotency_key`."""
+        if task_id or link or link_error or shadow:
+            options.update(task_id=task_id, producer=producer, link=link, link_error=link_error, shadow=shadow)
+        try:
+            return self.__send(args or (), kwargs or {}, options)
+        except StoreUnavailable:
+            # A plain task's canvas would end here. As a message, its next step waits in the broker for the store.
+            if running.get() or not internals.worker_task() or not native.is_native(options):
+                raise
+            if options.get("idempotency_key") is not None or self.app.conf.task_always_eager:
+                raise
+            return Task.apply_async(self, args, kwargs, **options)  # type: ignore[no-any-return]
+
+    # A send inside a transaction already waits for the commit.
+    def delay_on_commit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        return self.delay(*args, **kwargs)
+
+    def apply_async_on_commit(self, *args: Any, **kwargs: Any) -> Job[R]:
+        return self.apply_async(*args, **kwargs)
+
+    def apply(
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        throw: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        """Run a job here, with its retries, through the same guard as on a worker."""
+        job = self.__send(args or (), kwargs or {}, options, here=True)
+        if (self.app.conf.task_eager_propagates if throw is None else throw) and job.failed():
+            raise job.result
+        # It may be running elsewhere. One that is still waiting is paused or snoozes for ever, and is left so.
+        outcome = None if job.state in (PENDING, RETRY) else job.get(propagate=False, disable_sync_subtasks=False)
+        return EagerResult(job.id, outcome, job.state, job.traceback, name=self.name)
+
+    def __send(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any], here: bool = False
+    ) -> Job[R]:
+        engine = Engine.of(self.app)
+        if native.is_native(options):
+            return native.adopt(engine, self.name, args, kwargs, self.__derived(args, kwargs, options), here)
+        order = self.__order(engine, args, kwargs, options)
+        return send(engine, [order], here).job(engine, order)
+
+    def __order(
+        self, engine: Engine, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> Order:
+        options = self.__derived(args, kwargs, options)
+        order = engine.plans[self.name].order(args, kwargs, options, numbering())
+        add_headers(order, args, kwargs, options)
+        return order
+
+    def __derived(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> Mapping[str, Any]:
+        """Add what Celery works out for a message: the mark of beat, and a shadow name."""
+        if headers := beat.marked(options.get("headers")):
+            options = {**options, "headers": headers}
+        if not options.get("shadow") and (shadow := self.shadow_name(args, kwargs, options)):
+            options = {**options, "shadow": shadow}
+        return options
+
+    def delay_many(self, calls: Iterable[Sequence[Any]], **options: Any) -> int:
+        """Send a job for each tuple of arguments. Returns how many were new; inside a transaction, how many."""
+        if unusable := [key for key in ("link", "link_error", "task_id") if options.get(key)]:
+            raise TypeError(f"{self.name}.delay_many does not take {unusable[0]}=. Add chains to a Batch instead.")
+        engine = Engine.of(self.app)
+        orders = (self.__order(engine, args, {}, options) for args in calls)
+        return sum(send(engine, chunk).new for chunk in chunks(orders))
+
+    def retry(
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        exc: BaseException | None = None,
+        throw: bool = True,
+        eta: datetime | None = None,
+        countdown: float | None = None,
+        max_retries: int | None = None,
+        **options: Any,
+    ) -> Exception:
+        """Celery's `self.retry()`, except that the wait is spent in the store."""
+        run, request = running.get(), self.request
+        if not run or run.plan.task is not self or request.called_directly:
+            raise exc or Retry("Task can be retried", None)
+        most = self.max_retries if max_retries is None else max_retries
+        if most is not None and request.retries >= most:
+            run.exhausted = True
+            raise exc or self.MaxRetriesExceededError(f"Can't retry {self.name}[{request.id}]")
+        changed = None
+        if args is not None or kwargs is not None or ROUTING.keys() & options:
+            lane = Lane.parse(run.job.lane)
+            call = run.plan.parameters.amended((request.args, request.kwargs), args, kwargs)
+            kept = {"queue": lane.queue, **lane.options, "serializer": codec.serializer_of(run.stored_arguments())}
+            changed = run.plan.order(*call, {**kept, **options, "idempotency_key": "the job keeps its own"}, always_new)
+        when = {"eta": eta} if eta else {"countdown": self.default_retry_delay if countdown is None else countdown}
+        retry = run.ask_retry(exc, when, changed)
+        if throw:
+            raise retry
+        return retry
+
+    def replace(self, sig: Any) -> NoReturn:
+        """End this run, and let the job take its outcome from a signature, canvas or flow."""
+        native.replace(Engine.of(self.app), sig)
+
+    def update_state(
+        self, task_id: str | None = None, state: str | None = None, meta: Any = None, **kwargs: Any
+    ) -> None:
+        """Also reports under the id that a Celery message gave the job, which is the one its sender polls."""
+        for id in filter(None, [task_id] if task_id else [self.request.id, self.request.get(native.ALIAS)]):
+            super().update_state(id, state, meta, **kwargs)
+
+    def pause(self) -> None:
+        """Let no worker start a job of this task. Sending goes on, and running jobs finish."""
+        Engine.of(self.app).transact(lambda tx: actions.set_paused(tx, self.name, True))
+
+    def resume(self) -> None:
+        Engine.of(self.app).transact(lambda tx: actions.set_paused(tx, self.name, False))
+
+
+def _combined(base: type, attributes: dict[Any, Any]) -> type:
+    """A project's base class comes first, so that what it overrides still applies."""
+    if issubclass(base, IdempotentTask):
+        return type(base.__name__, (base,), attributes)
+    durable = {name: vars(IdempotentTask)[name] for name in ("delay_on_commit", "apply_async_on_commit")}
+    return type(base.__name__, (IdempotentTask,) if base is Task else (base, IdempotentTask), {**durable, **attributes})
+
+
+class _Decorator(Protocol):
+    def __call__(self, function: Callable[P, R], /) -> IdempotentTask[P, R]: ...
+
+
+class _BoundDecorator(Protocol):
+    def __call__(self, function: Callable[Concatenate[Any, P], R], /) -> IdempotentTask[P, R]: ...
+
+
+@overload
+def idempotent_task(function: Callable[P, R], /) -> IdempotentTask[P, R]: ...
+@overload
+def idempotent_task(*, bind: Literal[True], **options: Any) -> _BoundDecorator: ...
+@overload
+def idempotent_task(*, bind: Literal[False] = False, **options: Any) -> _Decorator: ...
+def idempotent_task(function: Any = None, /, **options: Any) -> Any:
+    """Like `@shared_task`, with the options `key`, `ttl`, `retry`, `atomic`, `on_crash` and `limit` as well."""
+    # Celery 5.7 warns about routing on a task's own class, but not on its base.
+    routing = {key: options.pop(key) for key in ("queue", "exchange", "routing_key", "priority") if key in options}
+    if base := options.pop("base", None):
+        decorator = shared_task(base=_combined(symbol_by_name(base), routing), **options)
+    else:
+        decorator = shared_task(base=IdempotentTask, over_app_task=routing, **options)
+    return decorator(function) if function else decorator

@@ -1,0 +1,1 @@
+"""What operators see and do, in the dashboard and on the command line."""

@@ -1,0 +1,205 @@
+"""The command `celery -A proj idem`."""
+
+import json
+import math
+import re
+import time
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+import click
+import msgspec
+
+from ..api.job import get_job
+from ..api.queries import Selection, find_jobs
+from ..errors import IdemError, StoreUnavailable
+from ..model.record import ENDED, FAILURE, Kind, Phase
+from ..runtime.engine import Engine
+from ..runtime.sweeper import sweep
+from . import actions, details, terminal, words
+from .overview import Overview
+
+UNREACHABLE = 3
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+Command = Callable[..., None]
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except IdemError as error:
+            click.echo(f"Error: {terminal.plain(str(error))}", err=True)
+            ctx.exit(UNREACHABLE if isinstance(error, StoreUnavailable) else 1)
+
+
+@click.group(cls=Commands)
+def idem() -> None:
+    """See and mend idempotent jobs."""
+
+
+def _engine() -> Engine:
+    app = click.get_current_context().obj.app
+    # This sets Django up too. A flow that an action moves on may need its next task.
+    app.loader.import_default_modules()
+    return Engine.of(app)
+
+
+def duration(text: str) -> float:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", text)):
+        raise ValueError(f"{text!r} is not a duration such as 90s, 15m, 2h or 7d")
+    return float(match[1]) * _UNITS[match[2]]
+
+
+def when(text: str) -> float | datetime:
+    return datetime.fromisoformat(text.replace("Z", "+00:00")) if "-" in text[1:] else duration(text)
+
+
+def _filters(command: Command) -> Command:
+    for option in (
+        click.option("--search", help="Text in the arguments or the error. Reads every job that the rest selects."),
+        click.option("--since", type=when, help="A duration such as 2h, or an ISO date and time."),
+        click.option("--error", help="The class of the error that they failed with."),
+        click.option("--queue"),
+        click.option("--state", type=click.Choice(words.ORDER, case_sensitive=False)),
+        click.option("--task", help="A task's name, or a glob."),
+    ):
+        command = option(command)
+    return command
+
+
+def _select(engine: Engine, search: str | None, **filters: Any) -> Selection:
+    return details.searched(find_jobs(**filters, app=engine.app), search or "")
+
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON for scripts.")
+
+
+def _print(as_json: bool, data: object, for_people: Callable[[], None]) -> None:
+    if as_json:
+        click.echo(json.dumps(msgspec.to_builtins(data)))
+    else:
+        for_people()
+
+
+@idem.command()
+@click.option("--max-wait", type=duration, help="Unhealthy if a job has been due for longer.")
+@click.option("--max-failed", type=click.IntRange(0), help="Unhealthy if more jobs are in the state FAILURE.")
+@_json
+def status(max_wait: float | None, max_failed: int | None, as_json: bool) -> None:
+    """Count jobs. Exits with 1 if unhealthy, and 3 if the store is away."""
+    overview = Overview(_engine())
+    problems = overview.problems(max_wait, max_failed)
+    data = {name: getattr(overview, name) for name in ("total", "queues", "tasks", "paused", "causes")}
+    _print(as_json, {"problems": problems, **data}, lambda: terminal.overview(overview, problems))
+    click.get_current_context().exit(int(bool(problems)))
+
+
+@idem.command("list")
+@_filters
+@click.option("--limit", type=click.IntRange(0), default=50, show_default=True, help="0 lists them all.")
+@_json
+def list_jobs(limit: int, as_json: bool, **filters: Any) -> None:
+    """List jobs, latest first."""
+    found, more = details.lines(_select(_engine(), **filters), limit or None)
+    _print(as_json, found, lambda: terminal.lines(found, "There are more; see --limit." if more else ""))
+
+
+@idem.command()
+@click.argument("id")
+@_json
+def show(id: str, as_json: bool) -> None:
+    """Show all that is known of a job."""
+    engine = _engine()
+    record, found = details.details(engine, id)
+    failed = details.members(engine, record, FAILURE)[0] if record.counts.failed else []
+    data = {**msgspec.structs.asdict(found), "failed_members": failed}
+    _print(as_json, data, lambda: terminal.details(found, failed))
+
+
+@idem.command()
+@click.argument("id")
+@click.option("--timeout", type=duration, help="Give up after this long.")
+@_json
+def watch(id: str, timeout: float | None, as_json: bool) -> None:
+    """Follow a job or flow until it ends. Exits with 1 unless it succeeds."""
+    engine, last = _engine(), None
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    with terminal.progress(hidden=as_json) as draw:
+        while True:
+            record = get_job(id, engine.app).snapshot
+            now = {"state": record.state, **(record.status if record.kind is not Kind.TASK else {"id": record.id})}
+            if now != last:
+                _print(as_json, last := now, lambda: draw(record))  # noqa: B023
+            if record.phase in ENDED or time.monotonic() > deadline:
+                break
+            time.sleep(0.25)
+    click.get_current_context().exit(int(record.phase is not Phase.SUCCEEDED))
+
+
+def _action(action: str, summary: str) -> click.Command:
+    @idem.command(action, help=f"{summary}, by ids or by filter.\n\n{actions.WARNINGS[action]}")
+    @click.argument("ids", nargs=-1)
+    @_filters
+    @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+    @_json
+    def act(ids: tuple[str, ...], yes: bool, as_json: bool, result: str = "null", **filters: Any) -> None:
+        if "" in filters.values():  # As from a shell variable that is not set.
+            raise click.UsageError("A filter cannot be empty.")
+        if bool(ids) == any(value is not None for value in filters.values()):
+            raise click.UsageError("Give either ids or a filter. For every job, use --task '*'.")
+        engine, value = _engine(), actions.parse_result(result)
+        selection = _select(engine, **filters)
+        if not yes and not (ids and action == "retry") and (count := len(set(ids)) or selection.count()):
+            question = f"{actions.WARNINGS[action]}\n{action.title()} {words.jobs(count)}?"
+            click.confirm(question, abort=True, err=True)
+        if ids:
+            skipped = {id: reason for id, reason in actions.by_ids(engine, action, ids, value) if reason}
+            changed = len(set(ids)) - len(skipped)
+        else:
+            skipped, changed = {}, sum(number for number, _ in actions.by_filter(selection, action, value))
+        report = [*skipped.values(), f"{actions.DONE[action]} {words.jobs(changed)}."]
+        _print(as_json, {"changed": changed, "skipped": skipped}, lambda: terminal.say(*report))
+        click.get_current_context().exit(int(bool(skipped)))
+
+    return act
+
+
+_action("retry", "Run jobs again")
+_action("revoke", "Cancel jobs")
+_action("forget", "Delete jobs")
+click.option("--result", default="null", help="Their result, as JSON.")(_action("resolve", "Declare jobs done"))
+
+
+def _set_paused(task: str, paused: bool, as_json: bool) -> None:
+    names, verb = actions.set_paused(_engine(), task, paused), "paused" if paused else "resumed"
+    _print(as_json, {verb: names}, lambda: terminal.say(*(f"{verb.title()} {name}." for name in names)))
+
+
+@idem.command()
+@click.argument("task")
+@_json
+def pause(task: str, as_json: bool) -> None:
+    """Let no worker start a task, given by name or glob."""
+    _set_paused(task, True, as_json)
+
+
+@idem.command()
+@click.argument("task")
+@_json
+def resume(task: str, as_json: bool) -> None:
+    """Let a paused task run again."""
+    _set_paused(task, False, as_json)
+
+
+@idem.command()
+@_json
+def prune(as_json: bool) -> None:
+    """Delete the records that have expired, as workers do by themselves."""
+    engine, total = _engine(), 0
+    while expired := sweep(engine, ENDED.__contains__)[0]:
+        total += expired
+    _print(
+        as_json, {"expired": total}, lambda: terminal.say(f"Pruned {words.jobs(total)}, except any that a flow needs.")
+    )

@@ -1,0 +1,141 @@
+"""Draws reports in a terminal. Every string goes through `plain`, and none is read as markup."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+from rich.tree import Tree
+
+from ..model.record import ENDED, FAILURE, PENDING, RETRY, STARTED, SUCCESS, Kind, Record
+from .details import Details, Line, Node
+from .overview import CAUSES, Overview, Tally
+from .words import ORDER
+
+COLOURS = {PENDING: "cyan", STARTED: "blue", RETRY: "yellow", SUCCESS: "green", FAILURE: "red"}
+
+
+def plain(text: str) -> str:
+    """Spell out escape codes and whatever else a terminal would obey."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def _text(text: object, style: str = "", limit: int = 0) -> Text:
+    text = str(text).replace("\n", " ") if limit else str(text)
+    return Text(plain(f"{text[:limit]}..." if 0 < limit < len(text) else text), style)
+
+
+def _state(state: str) -> Text:
+    return _text(state, COLOURS.get(state, "dim"))
+
+
+def _console() -> Console:
+    console = Console()
+    return console if console.is_terminal else Console(width=240)  # So that a row stays one line for grep.
+
+
+def _table(titles: Sequence[str], rows: Sequence[Sequence[Text]], numbers: Sequence[str] = ()) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for title in titles:
+        table.add_column(title, justify="right" if title in numbers else "left", overflow="fold", no_wrap=title == "Id")
+    for row in rows:
+        table.add_row(*row)
+    if rows:
+        _console().print(table, "")
+
+
+def say(*texts: str, style: str = "") -> None:
+    for text in filter(None, texts):
+        _console().print(_text(text, style), soft_wrap=True)
+
+
+def overview(report: Overview, problems: Sequence[str]) -> None:
+    def row(tally: Tally, note: str = "") -> list[Text]:
+        counts = (_text(n, COLOURS.get(state, "") if n.number else "dim") for state, n in tally.counts.items())
+        return [_text(tally.name + note), *counts, _text(tally.waited)]
+
+    numbers = (*ORDER, "Oldest", "Jobs")
+    _table(("Queue", *ORDER, "Oldest"), [row(tally) for tally in report.queues], numbers)
+    _table(("Task", *ORDER, "Oldest"), [*map(row, report.tasks), row(report.total, "All")], numbers)
+    causes = [
+        [_text(cause.count), _state(cause.state), _text(cause.task), _text(cause.latest or cause.error, limit=150)]
+        for cause in report.causes[:CAUSES]
+    ]
+    _table(("Jobs", "State", "Task", "Latest error"), causes, numbers)
+    say(*(f"Paused: {task}" for task in report.paused), style="yellow")
+    say(*problems or ["No queue is stalled."], style="red" if problems else "green")
+
+
+def lines(found: Sequence[Line], note: str = "") -> None:
+    rows = [
+        [
+            _text(job.id),
+            _state(job.state),
+            _text(job.when),
+            _text(f"{job.task}({job.arguments})", limit=90),
+            _text(job.error, limit=80),
+        ]
+        for job in found
+    ]
+    _table(("Id", "State", "When", "Job", "Error"), rows)
+    say(note if found else "No jobs match.")
+
+
+def details(found: Details, failed: Sequence[Line]) -> None:
+    job, status = found.job, found.status
+    facts = {
+        "Job": job.id,
+        "Task": job.task,
+        "State": f"{job.state}, {job.when}",
+        "Why": found.why,
+        "Queue": job.queue,
+        "Arguments": job.arguments,
+        "Result": found.result,
+        "Error": job.error,
+        "Duplicates": found.duplicates,
+        "Members": status and "{succeeded:,} of {total:,} succeeded, {failed:,} failed".format(**status),
+        "Flows": " ".join(flow.id for flow in found.flows),
+        "Batches": " ".join(batch.id for batch in found.batches),
+    }
+    grid = Table.grid("", "", padding=(0, 2))
+    grid.columns[1].overflow = "fold"
+    for name, value in facts.items():
+        if value:
+            grid.add_row(_text(name, "bold"), _text(value, COLOURS.get(job.state, "") if name == "State" else ""))
+    _console().print(grid, "")
+    if found.tree and found.tree.members:
+        _console().print(_tree(found.tree), "")
+    attempts = [(f"{a.ended.astimezone():%Y-%m-%d %H:%M:%S}", a.took, a.worker, a.error) for a in found.history]
+    _table(("Attempt ended", "Took", "Worker", "Error"), [list(map(_text, row)) for row in attempts])
+    if failed:
+        lines(failed)
+    say(found.traceback)
+
+
+def _tree(node: Node) -> Tree:
+    tree = Tree(Text(" ").join([_text(node.task), _state(node.state), _text(node.id, "dim")]))
+    if node.earlier:
+        tree.add(_text(f"{node.earlier:,} earlier", "dim"))
+    tree.children += map(_tree, node.members)
+    if node.later:
+        tree.add(_text(f"{node.later:,} more", "dim"))
+    return tree
+
+
+@contextmanager
+def progress(hidden: bool) -> Iterator[Callable[[Record], None]]:
+    """Yields a function that draws a record's progress."""
+    label = TextColumn("{task.description}", markup=False)
+    with Progress(label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), console=Console(quiet=hidden)) as bar:
+        task = bar.add_task("")
+
+        def draw(job: Record) -> None:
+            counts, single = job.counts, job.kind is Kind.TASK
+            done, total = (int(job.phase in ENDED), 1) if single else (counts.members - counts.open, job.size)
+            text = f"{job.task} {job.state}" + f", {counts.failed:,} failed" * bool(counts.failed)
+            bar.update(task, description=plain(text), completed=done, total=total)
+
+        yield draw

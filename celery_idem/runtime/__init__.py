@@ -1,0 +1,1 @@
+"""What runs in a process: sending, executing, leases, waking workers and sweeping."""

@@ -1,0 +1,269 @@
+"""Turns a call into an `Order`: its key, its stored arguments, its lane and its timing."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime, timedelta
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
+from typing import Any
+
+from celery import Celery, signals
+from celery.app.routes import MapRoute
+from celery.exceptions import NotRegistered
+from celery.utils.time import get_exponential_backoff_interval, maybe_iso8601, maybe_make_aware
+from msgspec.structs import replace
+
+from ..compat import internals
+from ..conf import ROUTING, Settings
+from ..errors import BadArguments, ConfigError, ResultUnavailable, to_seconds
+from ..model import codec
+from ..model.keys import PER_CALL, Parameters, canonical, chosen_key, digest, nonce
+from ..model.limits import Limit, as_limit
+from ..model.record import FOREVER, SECOND, Gate, Kind, Lane, Order
+from ..model.retry import RetryPolicy, as_policies
+
+BEAT = "celery_beat_task"
+LONGEST_LANE = 500
+_PLACEHOLDER = "\0result"
+
+# Gives a PER_CALL call its key, from a digest of the call.
+Numbering = Callable[[str], str]
+
+
+def always_new(call: str) -> str:
+    return nonce()
+
+
+class Plan:
+    """A task's options, checked and merged with the settings."""
+
+    def __init__(self, task: Any, settings: Settings) -> None:
+        self.task, self.name = task, task.name
+        name = self.name
+        configured = settings.for_task(name)
+        self.parameters = Parameters(name, task.run, task.key, task.typing)
+        self.ttl = FOREVER if task.ttl is None else to_seconds(task.ttl, f"{name}: ttl")
+        if task.on_crash not in ("retry", "fail"):
+            raise ConfigError(f'{name}: on_crash must be "retry" or "fail", not {task.on_crash!r}')
+        self.fragile = task.on_crash == "fail"
+        self.is_async = iscoroutinefunction(task.run)
+        if isgeneratorfunction(task.run) or isasyncgenfunction(task.run):
+            raise ConfigError(f"{name} is a generator, so it would succeed without running. Return a list instead.")
+        if task.atomic and self.is_async:
+            raise ConfigError(f"{name}: Django has no transactions for async code, so it cannot be atomic=True")
+        if task.atomic and settings.store != "django":
+            raise ConfigError(f"{name}: atomic=True needs CELERY_IDEM['store'] = \"django\"")
+        self.policies = configured["retry"] if "retry" in configured else self._own_policies()
+        self.limit = _limit_of(task, settings)
+        if self.limit and self.limit.name:
+            tasks = filter(is_idempotent, list(task.app.tasks.values()))
+            self.limit = self.limit.shared(_limit_of(other, settings) for other in tasks)
+        if self.limit and self.limit.per:
+            self.parameters.require(self.limit.per, "Limit.per")
+        self.routing = {key: configured.get(key, getattr(task, key, None)) for key in ROUTING}
+        self._lane = ""
+        self._inherits_priority = task.app.conf.task_inherit_parent_priority
+        self.result_serializer = task.app.conf.result_serializer
+        self._static = all(isinstance(route, MapRoute) for route in task.app.amqp.router.routes)
+
+    def _own_policies(self) -> tuple[RetryPolicy, ...]:
+        task = self.task
+        if task.retry_policies is not None:
+            return as_policies(task.retry_policies, f"{self.name}: retry")
+        if not task.autoretry_for:
+            return () if self.fragile else (RetryPolicy(),)
+
+        def wait(error: BaseException, attempt: int) -> float:
+            if not task.retry_backoff:
+                return float(task.retry_kwargs.get("countdown", task.default_retry_delay))
+            factor, most = int(max(1.0, float(task.retry_backoff))), int(task.retry_backoff_max)
+            return float(get_exponential_backoff_interval(factor, attempt - 1, most, task.retry_jitter))
+
+        retries = task.retry_kwargs.get("max_retries", task.max_retries)
+        attempts = sys.maxsize if retries is None else retries + 1
+        return RetryPolicy(tuple(task.dont_autoretry_for), 1), RetryPolicy(tuple(task.autoretry_for), attempts, wait)
+
+    def order(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        options: Mapping[str, Any],
+        number: Numbering,
+        partial: bool = False,
+    ) -> Order:
+        """The order for a call. A partial one lacks its first argument, which `complete` adds."""
+        if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping):
+            raise BadArguments(f"{self.name}: args must be a list or tuple, and kwargs a dict")
+        args, kwargs = internals.without_models(self.task, args, kwargs)
+        args, kwargs = self.parameters.typed([_PLACEHOLDER, *args] if partial else args, kwargs)
+        named = self.parameters.by_name(args, kwargs)
+        order = self._stored(args[partial:], kwargs, len(args), options.get("serializer"))
+        order.lane, order.partial = self.lane(args[partial:], kwargs, options), partial
+        if options:
+            set_timing(order, options, self.task.app)
+        if order.expires_in is None and not order.expires_at and self.task.expires is not None:
+            set_timing(order, {"expires": self.task.expires}, self.task.app)
+
+        key = self.task.key
+        if (chosen := options.get("idempotency_key")) is not None:
+            order.key = "chosen" + chosen_key(chosen, self.name)
+        elif key is PER_CALL or (not key and self.ttl and (not named or BEAT in (options.get("headers") or ()))):
+            order.key = "call" + number(digest(self.name, self._spelled(named, order)))
+        if partial and callable(key) and not order.key:
+            order.id = digest(self.name, "partial", self._spelled(named, order))
+        else:
+            self._identify(order, named, args, kwargs)
+        return order
+
+    def complete(self, step: Order, result: Any, identity: str) -> Order:
+        given, kwargs = codec.loads(step.args, codec.accepted_by(self.task.app))
+        args, kwargs = self.parameters.typed(*self.parameters.rebound(step.names, [result, *given], kwargs))
+        stored = self._stored(args, kwargs, len(args), codec.serializer_of(step.args))
+        order = replace(step, args=stored.args, names=stored.names, partial=False)
+        named = self.parameters.by_name(args, kwargs)
+        if identity:
+            first = step.names[0] if step.names else "*"
+            named[first] = {"__flow__": identity, "rest": args[1:] if first == "*" else []}
+        self._identify(order, named, args, kwargs)
+        return order
+
+    def _stored(self, args: Sequence[Any], kwargs: Mapping[str, Any], count: int, serializer: str | None) -> Order:
+        text = codec.dumps((args, kwargs), serializer or self.task.serializer, f"The arguments of {self.name}")
+        return Order(text, self.parameters.positional[:count], ttl=self.ttl, fragile=self.fragile)
+
+    def _spelled(self, named: Mapping[str, Any], order: Order) -> str:
+        try:
+            return self.parameters.spelled(named)
+        except BadArguments as error:
+            if order.key or self.task.key:  # With pickle, arguments that are not the key can be anything.
+                return order.args
+            raise BadArguments(f"{self.name} needs a `key`, as its arguments cannot be compared: {error}") from None
+
+    def _identify(self, order: Order, named: dict[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if order.key.startswith("chosen"):
+            order.fingerprint = digest(self._spelled(named, order))
+        if order.key:
+            key = order.key
+        elif self.task.key and self.task.key is not PER_CALL:
+            key = "key" + self.parameters.own_key(named, args, kwargs)
+        else:
+            key = "args" + self._spelled(named, order)
+        order.id, order.gate = digest(self.name, key), self.gate(named)
+        if not order.partial:
+            order.key = ""
+
+    def gate(self, named: Mapping[str, Any]) -> Gate | None:
+        limit = self.limit
+        if not limit or not (limit.concurrency or limit.rate):
+            return None
+        value = canonical(self.parameters.value(named, limit.per)) if limit.per else ""
+        id = digest("gate", limit.name or f"task {self.name}", value)
+        return limit.gate(id)
+
+    def lane(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> str:
+        app = self.task.app
+        chosen = {key: options[key] for key in ROUTING if options.get(key) is not None} if options else {}
+        if self._inherits_priority and (parent := internals.worker_task()):
+            chosen.setdefault("priority", (parent.request.delivery_info or {}).get("priority"))
+        if self._lane and not chosen:
+            return self._lane
+        wishes = {key: value for key, value in {**self.routing, **chosen}.items() if value is not None}
+        wishes = {**{key: options[key] for key in options.keys() - ROUTING.keys()}, **wishes}  # For a router to read.
+        route = app.amqp.router.route(wishes, self.name, args, kwargs, self.task)
+        route = {key: getattr(route[key], "name", route[key]) for key in ROUTING if route.get(key) is not None}
+        for key in ("queue", "exchange", "routing_key"):
+            name = route.get(key, "")
+            if not (isinstance(name, str) and name.isprintable() and len(name.encode()) <= 255):
+                raise BadArguments(f"The {key} of {self.name} must be printable text up to 255 bytes: {name!r:.80}")
+        for key in route.keys() & {"time_limit", "soft_time_limit"}:
+            route[key] = to_seconds(route[key], f"{self.name}: {key}")
+        lane = str(Lane(self.name, route.pop("queue", app.conf.task_default_queue), route))
+        if len(lane) > LONGEST_LANE:
+            raise BadArguments(f"The name and routing of {self.name} take more than {LONGEST_LANE} characters")
+        if self._static and not chosen:
+            self._lane = lane
+        return lane
+
+    def policy(self, error: BaseException) -> RetryPolicy | None:
+        return next((policy for policy in self.policies if policy.matches(error)), None)
+
+
+class Plans:
+    def __init__(self, app: Celery, settings: Settings) -> None:
+        self._app, self._settings = app, settings
+        self._plans: dict[str, Plan] = {}
+
+    def __getitem__(self, name: str) -> Plan:
+        if name not in self._plans:
+            task = self._app.tasks[name]
+            if not is_idempotent(task):
+                raise NotRegistered(name)
+            self._plans[name] = Plan(task, self._settings)
+        return self._plans[name]
+
+    def bind(self, step: Order, result: str, identity: str) -> Order:
+        """Complete a partial order with the stored result before it. One that cannot be completed fails."""
+        try:
+            if step.kind is Kind.TASK:
+                value = codec.loads(result, codec.accepted_by(self._app))
+                return self[Lane.parse(step.lane).task].complete(step, value, identity)
+            spelled = identity or (canonical(codec.loads(result)) if result[0] not in "!?" else result)
+            return replace(step, id=digest(step.id, spelled), args=result, identity=identity, partial=False)
+        except (BadArguments, ResultUnavailable) as error:
+            if isinstance(error.__cause__, MemoryError):  # No fault of the step's.
+                raise error.__cause__ from None
+            return replace(step, id=digest(step.id, result), partial=False, error=codec.dump_error(error))
+
+
+def _limit_of(task: Any, settings: Settings) -> Limit | None:
+    return as_limit(settings.for_task(task.name).get("limit", task.limit), f"{task.name}: limit")
+
+
+def is_idempotent(task: Any) -> bool:
+    return hasattr(task, "retry_policies")
+
+
+def set_timing(order: Order, options: Mapping[str, Any], app: Celery) -> None:
+    def moment(value: datetime | str, name: str) -> int:
+        try:
+            return max(1, round(maybe_make_aware(maybe_iso8601(value), app.timezone).timestamp() * SECOND))
+        except (TypeError, ValueError):
+            raise BadArguments(f"{name} must be a datetime, or one as ISO 8601 text, not {value!r:.80}") from None
+
+    def span(value: Any, name: str) -> float:
+        value = value.total_seconds() if isinstance(value, timedelta) else value
+        return to_seconds(max(value, 0) if isinstance(value, int | float) else value, name)
+
+    if options.get("countdown"):
+        order.delay = span(options["countdown"], "countdown")
+    elif options.get("eta"):
+        order.at = min(moment(options["eta"], "eta"), 35 * 10**14)
+    if isinstance(expires := options.get("expires"), datetime | str):
+        order.expires_at = moment(expires, "expires")
+    elif expires is not None:
+        order.expires_in = span(expires, "expires")
+
+
+def add_headers(order: Order, args: Any, kwargs: Any, options: Mapping[str, Any]) -> None:
+    """Keep what the job's own message would have carried, and let tracing libraries add theirs."""
+    headers = dict(options.get("headers") or ())
+    if options:
+        passed = ("argsrepr", "kwargsrepr", "shadow", "ignore_result", "root_id", "parent_id", "stamped_headers")
+        headers.update({key: options[key] for key in passed if options.get(key) is not None})
+        if stamped := options.get("stamped_headers"):
+            headers["stamps"] = {name: options.get(name) for name in stamped}
+    if parent := internals.worker_task():
+        headers.setdefault("root_id", parent.request.root_id or parent.request.id)
+        headers.setdefault("parent_id", parent.request.id)
+    sentry: Any = sys.modules.get("sentry_sdk")
+    integration = sentry and sentry.get_client().get_integration("celery")
+    if integration and headers.pop("sentry-propagate-traces", integration.propagate_traces):
+        headers.update(sentry.get_isolation_scope().iter_trace_propagation_headers(span=sentry.get_current_span()))
+    if signals.before_task_publish.receivers or signals.after_task_publish.receivers:
+        task, queue, _ = Lane.parse(order.lane)
+        headers.update(id=order.id, task=task)
+        message = {"sender": task, "body": (args, kwargs, {}), "headers": headers, "exchange": "", "routing_key": queue}
+        signals.before_task_publish.send(**message, declare=[], properties={}, retry_policy={})
+        signals.after_task_publish.send(**message)
+        del headers["id"], headers["task"]
+    if headers:
+        order.headers = codec.dumps(headers, what="The headers")

@@ -1,0 +1,95 @@
+"""A direct call, `charge(42)`: the same job as `.delay()` makes, run by the caller."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+from ..compat import internals
+from ..errors import InProgress
+from ..machine import runs
+from ..machine.txn import Txn, unstash
+from ..model.keys import nonce
+from ..model.record import Order, Phase, Record
+from .current import numbering, running
+from .eager import eagerly
+from .engine import Engine, joined
+from .execution import LeaseLost, Replaced, Run
+from .recovery import reclaim_for_caller, recover
+
+
+def call(engine: Engine, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    plan = engine.plans[name]
+    order = plan.order(args, kwargs, {}, numbering())
+    order.stamp = nonce()
+    if not engine.transactions.is_open():
+        if not plan.is_async:
+            return _guarded(engine, order)
+        if asyncio._get_running_loop():
+            return asyncio.to_thread(_in_thread, engine, order)
+        return engine.transactions.beside_async(partial(_guarded, engine, order))
+    if not (plan.task.atomic and engine.transactions.can_join()):
+        raise RuntimeError(
+            f"{name} was called inside a transaction, whose rollback would not undo it. "
+            "Call it outside, send it with .delay(), or give it atomic=True."
+        )
+    with engine.transactions.atomic(nested=True) as store:
+        outside = joined.set(store)
+        try:
+            return _guarded(engine, order)
+        finally:
+            joined.reset(outside)
+
+
+def _in_thread(engine: Engine, order: Order) -> Any:
+    try:
+        return _guarded(engine, order)
+    finally:
+        engine.transactions.tidy()  # The end of a request does not reach this thread's connections.
+
+
+def lease(engine: Engine) -> AbstractContextManager[str]:
+    """A token for the caller: inside a job that job's own, which its worker also renews and reports."""
+    run = running.get()
+    return nullcontext(run.job.token) if run else engine.leases.hold()
+
+
+def _guarded(engine: Engine, order: Order) -> Any:
+    def borrow(tx: Txn) -> Record:
+        tx.new_work = True
+        job = runs.borrow(tx, order, token)
+        if job.phase is Phase.SUCCEEDED:
+            tx.tell("merged", job)
+        return job
+
+    with lease(engine) as token, eagerly(engine):
+        job = engine.transact(borrow).value
+        if job.token != token and reclaim_for_caller(engine, job):
+            job = engine.transact(borrow).value
+        if job.phase is Phase.SUCCEEDED:
+            return engine.decode(unstash(joined.get() or engine.store, job, "result"))
+        if job.token != token:
+            raise runs.refusal(job)
+        return _run(Run(engine, job))
+
+
+def _run(run: Run) -> Any:
+    task, engine = run.plan.task, run.engine
+    reset = running.set(run)
+    try:
+        args, kwargs = engine.patiently(run.arguments)
+        with internals.as_current(task, run.request(called_directly=True, args=args, kwargs=kwargs)):
+            return run.execute(args, kwargs)
+    except LeaseLost as error:
+        raise InProgress(str(error)) from None
+    except Replaced:  # A job that made this call must not take the replacement for its own.
+        if run.job.ttl == 0 or joined.get():  # The next call would only run the body again.
+            raise RuntimeError(f"{run.job} has replaced itself, so this call has no result. Use .delay().") from None
+        raise InProgress(f"{run.job} has replaced itself. Call it again for the result, or use .delay().") from None
+    except BaseException as error:
+        if not run.done and not joined.get():  # Ctrl-C, say. The token may outlive this call.
+            engine.patiently(partial(recover, engine, run.job.token, error, run.job.id))
+        raise
+    finally:
+        running.reset(reset)

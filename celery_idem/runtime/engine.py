@@ -1,0 +1,231 @@
+"""One app's store, clock and threads, and the loop through which every change is committed."""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
+from typing import Any, Generic, TypeVar
+
+from celery import Celery, current_app
+from celery.exceptions import SoftTimeLimitExceeded
+
+from .. import signals
+from ..conf import Settings
+from ..errors import ConfigError, StoreBusy, StoreUnavailable
+from ..machine import upkeep
+from ..machine.tries import Tries
+from ..machine.txn import Moved, Txn, World
+from ..model import codec
+from ..model.record import SECOND, Phase, Record
+from ..model.retry import jitter
+from ..stores import Reply, Store
+from . import calls
+from .background import log
+from .clock import Clock
+from .leases import Leases
+from .transactions import Transactions
+from .waker import Waker
+
+T = TypeVar("T")
+
+# While an `atomic` task records itself: the store, on the connection of its transaction.
+joined: ContextVar[Store | None] = ContextVar("joined", default=None)
+# While jobs run in the caller (eager mode): the ids of those that are left to run.
+local_jobs: ContextVar[list[str] | None] = ContextVar("local_jobs", default=None)
+
+_creating = threading.RLock()
+_NEWS = {
+    "merged": (signals.job_merged, logging.INFO, "%s already exists; the call was merged into it%s"),
+    "retried": (signals.job_retried, logging.INFO, "%s will be retried after %s"),
+    "failed": (signals.job_failed, logging.WARNING, "%s failed with %s"),
+    "recovered": (signals.job_recovered, logging.WARNING, "%s was interrupted and will run again: %s"),
+}
+
+
+@dataclass
+class Done(Generic[T]):
+    """A committed decision."""
+
+    value: T
+    written: list[Record] = field(default_factory=list)
+    claimed: Record | None = None
+    unfinished: list[str] = field(default_factory=list)  # Flows and gates that can go further at once.
+
+
+class Engine:
+    def __init__(self, app: Celery, settings: Settings, store: Store | None = None) -> None:
+        self.app = app
+        self.settings = settings
+        self.transactions = _transactions(self)
+        self.store = store or self._open_store()
+        self.clock = Clock(self.store.time)
+        self.leases = Leases(self.store, self.clock, settings.lease)
+        self.waker = Waker(app, self.store, self.clock, settings.lease, partial(self.tend, wait=False))
+        self.plans = calls.Plans(app, settings)
+        # The test fixture replaces these two: how `Job.get` waits, and a moment at which to crash.
+        self.sleep: Callable[[float], None] = self._wait
+        self.before_record: Callable[[str], None] = lambda task: None
+        self._world = World(self.store, settings, self.plans.bind, self._join_results)
+        self._verified = False
+
+    @staticmethod
+    def of(app: Celery | None = None) -> "Engine":
+        state = vars(app or current_app._get_current_object())
+        if "idem_engine" not in state:
+            with _creating:
+                if "idem_engine" not in state:
+                    app = app or current_app._get_current_object()
+                    state["idem_engine"] = Engine(app, Settings.parse(app.conf.get("idem")))
+        engine: Engine = state["idem_engine"]
+        return engine
+
+    def _open_store(self) -> Store:
+        if self.settings.store == "django":
+            return self.transactions.open_store()
+        try:
+            from ..stores.redis import RedisStore
+        except ModuleNotFoundError as error:
+            raise ConfigError('A Redis store needs the package\'s extra: "celery-idem[redis]"') from error
+        return RedisStore(self.settings.store, self.settings.prefix)
+
+    def _wait(self, seconds: float) -> None:
+        self.waker.hurry()
+        time.sleep(seconds)
+
+    def verify(self) -> None:
+        self.store.verify()
+        self._verified = True
+
+    def decode(self, text: str) -> Any:
+        return codec.loads(text, codec.accepted_by(self.app) if text[0] == codec.OTHER_FORMAT else ())
+
+    def _join_results(self, results: Sequence[str]) -> str:
+        return codec.join_results(results, self.app.conf.result_serializer, codec.accepted_by(self.app))
+
+    def read(self, id: str) -> Record | None:
+        row = (joined.get() or self.store).read([id]).get(id)
+        return Record.load(row) if row else None
+
+    def transact(
+        self,
+        decide: Callable[[Txn], T],
+        cached: Iterable[Record] = (),
+        *,
+        last: Callable[[Txn], None] | None = None,
+        wait: bool = True,
+        follow: bool = True,
+    ) -> Done[T]:
+        """Decide, commit, and decide again on what the store really holds until the commit goes through.
+
+        `cached` records save a read, and may be out of date. `last` sees the flows advanced. Without `wait`, a
+        lock raises StoreBusy. Without `follow`, the caller sees to the result's `unfinished`.
+        """
+        if not self._verified:
+            self.verify()
+        inside = joined.get()
+        tries = Tries(self._world._replace(store=inside) if inside else self._world, cached)
+        deadline = time.monotonic() + self.settings.lease
+        while True:
+            tx = tries.begin(self.clock.now())
+            try:
+                value = decide(tx)
+                upkeep.advance_stirred(tx, tries.stuck)
+                if last:
+                    last(tx)
+                version, reply = self._commit(tx)
+            except (upkeep.Stuck, Moved) as error:
+                tries.raised(error)
+            except StoreBusy:
+                if not wait or time.monotonic() > deadline:
+                    raise
+                time.sleep(jitter(0, 0.02))
+            except StoreUnavailable:
+                self.clock.doubt()
+                raise
+            else:
+                if reply.conflicts is None:
+                    return self._committed(tx, value, version, reply, follow)
+                if pause := tries.conflicted(reply.conflicts):
+                    time.sleep(pause)
+
+    def _commit(self, tx: Txn) -> tuple[str, Reply]:
+        """Returns the version that the written records now have, and the store's reply."""
+        if not (change := tx.change()):
+            return "", Reply()
+        if tx.new_work and tx.guessing and len(tx.saved) <= 2 and not joined.get() and local_jobs.get() is None:
+            # A message takes longer to reach an idle worker than a commit takes, so the two can overlap.
+            for record in tx.written():
+                if record.phase is Phase.READY:
+                    self.waker.expect(record.lane)
+        reply = tx.world.store.commit(change)
+        if reply.conflicts and any(row and row.version == change.version for row in reply.conflicts.values()):
+            reply.conflicts = None  # It was sent twice, and conflicts with itself.
+        return change.version, reply
+
+    def _committed(self, tx: Txn, value: T, version: str, reply: Reply, follow: bool) -> Done[T]:
+        done = Done(value, tx.written(), Record.load(reply.claimed) if reply.claimed else None, list(reply.drained))
+        for record in done.written:
+            record.version = version
+            if record.due <= tx.now and record.phase in (Phase.PARKED, Phase.UPKEEP):
+                done.unfinished.append(record.id)
+        if joined.get():
+            self.transactions.after_commit(partial(self._announce, tx, done, True))
+        else:
+            self._announce(tx, done, follow)
+        return done
+
+    def _announce(self, tx: Txn, done: Done[T], follow: bool) -> None:
+        """What follows a commit. The sweeper makes up for all of it but the signals, should this process die."""
+        for name, record, error in tx.news:
+            signal, level, message = _NEWS[name]
+            log.log(level, message, record, error or "", extra={"job_id": record.id})
+            if signal.receivers:
+                details = {"error": codec.load_error(error)} if error else {}
+                signal.send(sender=record.task, job_id=record.id, **details)
+        local = local_jobs.get()
+        for record in done.written:
+            if local is not None:
+                if record.phase in (Phase.READY, Phase.HELD, Phase.LATER, Phase.BACKOFF):
+                    local.append(record.id)
+            elif record.phase is Phase.READY:
+                self.waker.poke(record.lane)
+            elif tx.now < record.due < tx.now + SECOND and record.phase is not Phase.RUNNING:
+                self.waker.remind(record.id, (record.due - tx.now) / SECOND)
+        if follow and done.unfinished:
+            try:
+                self.tend(done.unfinished)
+            except SoftTimeLimitExceeded:
+                raise
+            except Exception as error:
+                log.warning("Leaving a flow to the sweeper: %r", error)
+
+    def tend(self, ids: Sequence[str], wait: bool = True) -> None:
+        """Do what is due for these records, and all that follows from it."""
+        queue = list(ids)
+        while queue:
+            queue += self.transact(partial(upkeep.tend, id=queue.pop()), wait=wait, follow=False).unfinished
+
+    def patiently(self, attempt: Callable[[], T]) -> T:
+        """Keep trying through an outage. For work that has been done, and only needs recording."""
+        pause = 0.05
+        while True:
+            try:
+                return attempt()
+            except (StoreUnavailable, SoftTimeLimitExceeded) as error:
+                self.store.resends += 1
+                log.warning("Waiting for the store: %s", error)
+                time.sleep(pause)
+                pause = min(pause * 2, 0.5)
+
+
+def _transactions(engine: Engine) -> Transactions:
+    django = sys.modules.get("django.conf")
+    if engine.settings.store == "django" or (django and django.settings.configured):
+        aware: Transactions = import_module("celery_idem.django.transactions").DjangoTransactions(engine)
+        return aware
+    return Transactions()

@@ -1,0 +1,260 @@
+"""One run of one job: calls the body, judges what came of it, and records that."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from inspect import iscoroutine
+from time import monotonic
+from traceback import clear_frames
+from typing import Any
+
+from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry, SoftTimeLimitExceeded, TimeLimitExceeded
+from celery.utils.nodenames import gethostname
+
+from ..errors import InProgress, OutcomeUnknown, Snooze
+from ..machine import runs
+from ..machine.runs import Outcome
+from ..machine.txn import Txn, unstash
+from ..model import codec
+from ..model.record import SECOND, Failure, Lane, Order, Phase, Record
+from ..model.retry import jitter
+from .calls import Plan, set_timing
+from .current import Calls, running
+from .engine import Done, Engine, joined
+
+
+class Replaced(Ignore):  # type: ignore[misc]
+    """Ends a body that called `self.replace()`. Without an order, plain tasks have been sent."""
+
+    order: Order | None = None
+    result = ""  # In eager mode the plain tasks have already run.
+
+    def outcome(self) -> Outcome:
+        return Outcome(Phase.SUCCEEDED if self.result else Phase.PARKED, self.result, order=self.order)
+
+
+class LeaseLost(Ignore):  # type: ignore[misc]
+    """Another run has the job now, so this one's outcome counts for nothing."""
+
+
+def judge(plan: Plan, job: Record, error: BaseException) -> Outcome:
+    """What an exception from the body means for the job."""
+    if isinstance(error, Replaced):
+        return error.outcome()
+    if isinstance(error, Snooze | InProgress) or (isinstance(error, Reject) and error.requeue):
+        delay = error.seconds if isinstance(error, Snooze) else jitter(0.5, 1)
+        return Outcome(Phase.BACKOFF, delay=delay, counts=False)
+    failure = codec.dump_error(error)
+    if isinstance(error, Ignore | Reject):
+        return Outcome(Phase.CANCELLED if isinstance(error, Ignore) else Phase.FAILED, error=failure)
+    if plan.fragile and isinstance(error, SoftTimeLimitExceeded | TimeLimitExceeded):
+        message = f"{job} ran into its time limit, and may have had its effect. Resolve or retry it."
+        return Outcome(Phase.FAILED, error=Failure.of(OutcomeUnknown, message))
+    outcome = Outcome(Phase.FAILED, error=failure)
+    if policy := plan.policy(error):
+        outcome.no_effect = policy.no_effect
+        try:
+            if (wait := policy.delay(error, job.attempts + 1)) is not None:
+                outcome.phase, outcome.delay = Phase.BACKOFF, wait
+        except Exception as broken:
+            outcome.error = codec.dump_error(broken)
+    return outcome
+
+
+class Run:
+    """`then` may add to the commit that records the outcome; `cached` are records that spare it a read."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        job: Record,
+        worker: str = "",
+        cached: Sequence[Record] = (),
+        then: Callable[[Txn], None] | None = None,
+    ) -> None:
+        self.engine, self.job, self.plan = engine, job, engine.plans[job.task]
+        self.worker = worker or gethostname()
+        self._cached, self._then = cached, then
+        self.begun = False
+        self.done: Done[bool] | None = None
+        self.outcome: Outcome | None = None
+        self.took = 0.0
+        self.opened_batch = False
+        # Set by `self.retry()`.
+        self.retry: Retry | None = None
+        self._next_try: Outcome | None = None
+        self.exhausted = False
+
+    @cached_property
+    def calls(self) -> Calls:
+        return Calls(self.job.run)
+
+    def stored_arguments(self) -> str:
+        return unstash(joined.get() or self.engine.store, self.job, "args")
+
+    def arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs = self.engine.decode(self.stored_arguments())
+        return self.plan.parameters.rebound(self.job.names, args, kwargs)
+
+    def request(self, **extra: Any) -> dict[str, Any]:
+        """What Celery would have made of this job's own message."""
+        job = self.job
+        _, queue, options = Lane.parse(job.lane)
+        request = {
+            "id": job.id,
+            "task": self.plan.name,
+            "root_id": job.id,
+            "correlation_id": job.id,
+            "retries": job.attempts,
+            "hostname": self.worker,
+            "timelimit": (options.get("time_limit"), options.get("soft_time_limit")),
+            "delivery_info": {"exchange": "", "routing_key": queue, "priority": options.get("priority")},
+            "headers": {},
+        }
+        if job.headers:
+            # Some libraries look for headers at the top of a request, and some under `headers`.
+            headers = codec.loads(job.headers)
+            request = {**request, **headers, "id": job.id, "headers": headers}
+        request.update(extra)
+        return request
+
+    def trace(self, tracer: Callable[..., Any], **extra: Any) -> None:
+        """Run the job through Celery's tracer, which sends its signals and calls `traced`."""
+        try:
+            args, kwargs = self.engine.patiently(self.arguments)
+            request = self.request(**extra)
+        except Exception as error:
+            self.record(Outcome(Phase.FAILED, error=codec.dump_error(error)))
+            return
+        reset = running.set(self)
+        try:
+            traced = tracer(self.job.id, args, kwargs, request)
+        finally:
+            running.reset(reset)
+        if not self.done:  # `before_start` or the result backend raised before the body, or recording after it.
+            cause = traced.info.retval if traced.info else traced.retval.exception
+            known = None if self.plan.task.atomic else self.outcome  # An atomic body's has been rolled back.
+            self.record(known or self._judge(cause))
+        if traced.info:
+            # Celery's report of an error takes 300 kB, in a cycle with the frames that only a full collection frees.
+            clear_frames(traced.info.retval.__traceback__)
+            del traced
+
+    def traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The body as the tracer sees it: it returns or raises what Celery should report."""
+        if not self.engine.patiently(self._still_holds):
+            raise LeaseLost
+        try:
+            value = self.execute(args, kwargs)
+        except Exception as error:
+            if self.done and not self.done.value:
+                raise LeaseLost from error
+            if error is self.retry:
+                raise
+            if self.outcome and self.outcome.phase is Phase.BACKOFF:
+                raise Retry(exc=error, when=self.outcome.delay) from error
+            if isinstance(error, Retry):  # Celery would report that the job will run again.
+                raise MaxRetriesExceededError(str(error)) from error
+            raise
+        assert self.done and self.outcome
+        if not self.done.value:
+            raise LeaseLost
+        return None if self.outcome.result[0] == codec.UNAVAILABLE else value
+
+    def _still_holds(self) -> bool:
+        """A process that has stalled since its claim asks the store before it begins the body."""
+
+        def extend(tx: Txn) -> bool:
+            if job := runs.holding(tx, self.job):
+                job.due = self.engine.leases.until()
+                tx.save(job)
+            return job is not None
+
+        if self.job.due > self.engine.clock.now():
+            return True
+        done = self.engine.transact(extend)
+        self.done = None if done.value else done
+        return done.value
+
+    def execute(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call the body and record its outcome."""
+        self.begun = True
+        try:
+            if self.plan.task.atomic:
+                return self._atomically(args, kwargs)
+            value, outcome = self._call(args, kwargs)
+        except Exception as error:
+            outcome = self._judge(error)
+            self.engine.transactions.tidy()
+            if not joined.get():  # Otherwise the job's record rolls back with the caller's savepoint.
+                self.record(outcome)
+            raise
+        self.record(outcome)
+        return value
+
+    def ask_retry(self, exc: BaseException | None, when: Mapping[str, Any], changed: Order | None) -> Exception:
+        """As in Celery, the retry stands however the body then ends."""
+        timing = Order()
+        set_timing(timing, when, self.engine.app)
+        delay = max(0, (timing.at - self.engine.clock.now()) / SECOND) if timing.at else timing.delay
+        self.retry = Retry(exc=exc, when=when.get("eta", delay))
+        self._next_try = Outcome(Phase.BACKOFF, delay=delay, order=changed)
+        return self.retry  # type: ignore[no-any-return]
+
+    def _judge(self, error: BaseException) -> Outcome:
+        """Only the job's own `self.retry()` is counted by `max_retries`, so any other Retry is an ordinary error."""
+        if self.retry and self._next_try:
+            self._next_try.error = codec.dump_error(self.retry.exc or self.retry)
+            return self._next_try
+        outcome = judge(self.plan, self.job, error)
+        if self.exhausted and outcome.phase is Phase.BACKOFF and outcome.error:
+            outcome.phase = Phase.FAILED
+        return outcome
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Outcome]:
+        began, inside = monotonic(), joined.set(None)
+        try:
+            value = self.plan.task.idem_body(*args, **kwargs)
+            if iscoroutine(value):
+                self.engine.transactions.tidy_for_async()
+                value = asyncio.run(value)
+        except asyncio.CancelledError as error:
+            raise RuntimeError(f"{self.job} was cancelled by its own event loop") from error
+        finally:
+            joined.reset(inside)
+            self.took = monotonic() - began
+        if self.retry:
+            raise self.retry
+        result = codec.dump_result(value, self.plan.result_serializer, self.plan.name)
+        self.engine.before_record(self.plan.name)
+        return value, Outcome(Phase.SUCCEEDED, result)
+
+    def _atomically(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        replaced = None
+        with self.engine.transactions.atomic() as store:
+            try:
+                value, outcome = self._call(args, kwargs)
+            except Replaced as error:
+                value, outcome, replaced = None, error.outcome(), error
+            outside = joined.set(store)
+            try:
+                if not self._commit(outcome, None).value:
+                    raise LeaseLost(f"{self.job} lost its lease, so its transaction was rolled back")
+            finally:
+                joined.reset(outside)
+        if replaced:
+            raise replaced
+        return value
+
+    def record(self, outcome: Outcome) -> None:
+        self.engine.patiently(lambda: self._commit(outcome, self._then))
+
+    def _commit(self, outcome: Outcome, then: Callable[[Txn], None] | None) -> Done[bool]:
+        outcome.took, outcome.worker = round(self.took * SECOND), self.worker
+        self.outcome = outcome
+        if self.opened_batch:
+            self.engine.transactions.flush()  # Whoever awaits this job has to find its batches.
+        self.done = self.engine.transact(
+            lambda tx: runs.finish(tx, self.job, outcome), (*self._cached, self.job), last=then
+        )
+        return self.done

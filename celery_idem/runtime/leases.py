@@ -1,0 +1,87 @@
+"""Renews the leases that this process holds, and in a prefork parent those of its children."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from weakref import WeakValueDictionary
+
+from ..errors import StoreUnavailable
+from ..model.keys import nonce
+from ..model.record import SECOND
+from ..stores import Store
+from .background import Background, log
+from .clock import Clock
+
+RETRY = 0.25
+
+
+class Lease:
+    """A token is renewed for as long as its Lease is referred to and not released. A `with` block gives the token."""
+
+    def __init__(self, token: str, release: Callable[[str], None], child: int) -> None:
+        self.token, self._release, self.child, self.since = token, release, child, monotonic()
+
+    def __enter__(self) -> str:
+        return self.token
+
+    def __exit__(self, *error: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        self._release(self.token)
+
+
+class Leases(Background):
+    def __init__(self, store: Store, clock: Clock, seconds: float) -> None:
+        self._store, self._clock, self._seconds = store, clock, seconds
+        super().__init__()
+
+    def reset(self) -> None:
+        super().reset()
+        self._failing = False
+        self._held: WeakValueDictionary[str, Lease] = WeakValueDictionary()
+
+    def hold(self, token: str = "", child: int = 0) -> Lease:
+        """A lease for a `child` ends with that process: a pool sees no deaths while its broker is away."""
+        lease = Lease(token or nonce(), self._release, child)
+        self.start()
+        with self._lock:
+            self._held[lease.token] = lease
+        return lease
+
+    def _release(self, token: str) -> None:
+        with self._lock:
+            self._held.pop(token, None)
+
+    def until(self) -> int:
+        return self._clock.now() + round(self._seconds * SECOND)
+
+    def work(self) -> float:
+        # Every quarter lease; most runs are over before they are old enough to need it.
+        with self._lock:
+            old = [lease for lease in self._held.values() if monotonic() - lease.since > self._seconds / 20]
+        tokens = [lease.token for lease in old if not lease.child or is_alive(lease.child)]
+        try:
+            if tokens:
+                self._store.renew(tokens, self.until())
+        except StoreUnavailable as error:
+            if not self._failing:
+                log.warning("Cannot renew leases, and will keep trying: %s", error)
+            self._failing = True
+            self._clock.doubt()
+            return RETRY
+        self._failing = False
+        return self._seconds / 4
+
+
+def is_alive(child: int | None) -> bool:
+    if not child:
+        return False
+    with suppress(AttributeError, OSError):  # Only this tells that a child has died before its pool collects it.
+        return not os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    try:
+        os.kill(child, 0)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,44 @@
+"""What happens to the jobs of a process that is known to be gone, without waiting for their leases."""
+
+import time
+
+from celery.exceptions import TimeLimitExceeded
+
+from ..machine import runs, upkeep
+from ..machine.txn import Txn
+from ..model import codec
+from ..model.record import Kind, Phase, Record
+from .engine import Engine
+from .execution import judge
+from .sweeper import may_reclaim
+
+LAST_CHANCE = 1  # Seconds in which a live holder renews, if it was only cut off from the store.
+
+
+def recover(engine: Engine, token: str, cause: BaseException | None, only: str = "") -> None:
+    """Release what a token holds. Without a cause, those jobs had not begun."""
+
+    def decide(tx: Txn) -> None:
+        for found in held:
+            job = runs.holding(tx, found)
+            if not job or only not in ("", job.id):
+                continue
+            if cause is None:
+                runs.give_back(tx, job)
+            elif isinstance(cause, TimeLimitExceeded) and job.kind is Kind.TASK and not job.damaged:
+                runs.finish(tx, job, judge(engine.plans[job.task], job, cause))
+            else:
+                runs.crash(tx, job, codec.dump_error(cause))
+
+    if held := [Record.load(row) for row in engine.store.held(token)]:
+        engine.transact(decide, held)
+
+
+def reclaim_for_caller(engine: Engine, job: Record) -> bool:
+    """A caller has met an expired lease. No worker may be running, so it cannot count on a sweeper."""
+    if job.phase is not Phase.RUNNING or job.due > engine.clock.now():
+        return False
+    time.sleep(LAST_CHANCE)
+    if may_reclaim(engine):
+        engine.transact(lambda tx: upkeep.tend(tx, job.id, job.due))
+    return True

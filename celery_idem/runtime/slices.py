@@ -1,0 +1,189 @@
+"""What a worker does with one message: it runs a lane's jobs for a slice of time, then gives its slot back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+from celery.exceptions import NotRegistered
+
+from ..errors import StoreUnavailable
+from ..machine import gates, runs, upkeep
+from ..machine.txn import Txn
+from ..model.record import SECOND, Gate, Kind, Lane, Phase, Record, Shelf
+from ..stores import Claim
+from . import relay
+from .calls import Plan
+from .engine import Done, Engine
+from .execution import Run
+from .monitoring import Events, announce
+from .recovery import recover
+from .waker import GAP, SLICE, place
+
+SHAREABLE = 100 * SLICE  # A time limit covers the whole message, so a shorter one means one job for each.
+
+
+def run_claimed(
+    engine: Engine,
+    job: Record,
+    tracer: Callable[[str], Any],
+    *,
+    limited: bool = True,
+    worker: str = "",
+    cached: Sequence[Record] = (),
+    then: Callable[[Txn], None] | None = None,
+    events: Events | None = None,
+    is_eager: bool = False,
+) -> Run | None:
+    """See a claimed record to the end of its lease. Returns its run, if its body was due to run."""
+    if job.damaged:
+        engine.patiently(lambda: engine.transact(lambda tx: _set_aside(tx, job), [job]))
+        return None
+    if job.kind is Kind.RELAY:
+        relay.send_on(engine, job, events, is_eager)
+        return None
+    run = Run(engine, job, worker, cached, then)
+    if job.expires or (limited and run.plan.limit):
+        limit = _gate(run) if limited else None
+        admitted = engine.patiently(lambda: engine.transact(lambda tx: runs.admit(tx, job, limit), [job])).value
+        if not admitted:
+            if job.expires:
+                announce(engine, job.id, events)
+            return None
+        run.job = admitted
+    if events:
+        events.started(run)
+    run.trace(tracer(job.task), is_eager=is_eager)
+    if events:
+        events.ended(run)
+    return run
+
+
+def claim(tx: Txn, lane: str, token: str) -> None:
+    """Have the commit take the lane's first job."""
+    shelf, pause = place(lane)
+    until = tx.now + round(tx.world.settings.lease * SECOND)
+    tx.claim = Claim(shelf, str(Shelf(Phase.RUNNING, lane)), token, until, pause)
+
+
+def _set_aside(tx: Txn, claimed: Record) -> None:
+    if job := runs.holding(tx, claimed):
+        upkeep.set_aside(tx, job)
+
+
+def _gate(run: Run) -> Gate | None:
+    """The gate by this worker's settings, which may be newer than the sender's."""
+    try:
+        return run.plan.gate(run.plan.parameters.by_name(*run.engine.patiently(run.arguments)))
+    except Exception:
+        return run.job.gate  # The sender's. If the error lasts, the run fails on it, visibly.
+
+
+class Slice:
+    """`wake` is the message's header, with what the worker's parent added to it."""
+
+    def __init__(self, engine: Engine, wake: Mapping[str, Any], worker: str) -> None:
+        self._engine, self._wake, self._worker = engine, wake, worker
+        self._lane, self._token = wake["lane"], wake["token"]
+        self._limits = _time_limits(self._lane)
+        self._shareable = not wake["alone"] and all(not limit or limit >= SHAREABLE for limit in self._limits)
+        # Slow jobs get a message each. If they turn out to be short, those messages must not all become slices.
+        self._deadline = monotonic() + SLICE * (self._shareable and wake["pace"] < SLICE * SECOND)
+        self._events = Events(engine.app, worker) if wake["events"] else None
+        # What the latest commit did about the next job: took this step, or asked the lane.
+        self._followed, self._asked = "", False
+        self._emptied = False
+        self._claimed = 0
+
+    def run(self) -> None:
+        engine, wake = self._engine, self._wake
+        began, resends = monotonic(), engine.store.resends
+        with engine.leases.hold(self._token):
+            try:
+                self._work()
+            except StoreUnavailable:
+                engine.store.resends += 1  # The jobs are in the store, and a sweeper will send another message.
+            if engine.store.resends != resends:  # A reply may have been lost, and a claim with it.
+                engine.patiently(lambda: recover(engine, self._token, None))
+        took = monotonic() - began
+        if self._claimed:
+            pace = max(1, round((took / self._claimed if self._shareable else SLICE) * SECOND))
+            if not pace / 2 < wake["pace"] < pace * 2 or (pace < SLICE * SECOND) != (wake["pace"] < SLICE * SECOND):
+                engine.waker.poke(self._lane, pace=pace, after=GAP)
+        if self._emptied and took < GAP:
+            engine.waker.poke(self._lane, seen=wake["number"], calm=True)
+
+    def _work(self) -> None:
+        job, cached = self._from_lane(self._engine.transact(self._claim))
+        # Unless the lane is emptied first, other slots are called in while this one works.
+        self._engine.waker.poke(self._lane, seen=self._wake["number"], after=GAP)
+        while job:
+            self._followed, self._asked = "", False
+            run = run_claimed(
+                self._engine,
+                job,
+                self._tracer,
+                worker=self._worker,
+                cached=cached,
+                then=self._next,
+                events=self._events,
+            )
+            job, cached = self._after(run.done if run else None)
+
+    def _from_lane(self, done: Done[Any]) -> tuple[Record | None, list[Record]]:
+        self._claimed += bool(done.claimed)
+        self._emptied = not done.claimed
+        return done.claimed, []
+
+    def _after(self, done: Done[bool] | None) -> tuple[Record | None, list[Record]]:
+        """The job to run next, and the records that its commit is likely to need."""
+        if done and self._followed:
+            step = next(record for record in done.written if record.id == self._followed)
+            return step, [record for record in done.written if record.kind is Kind.CHAIN]
+        if done and self._asked:
+            return self._from_lane(done)
+        if monotonic() >= self._deadline:
+            return None, []
+        return self._from_lane(self._engine.transact(self._claim))
+
+    def _tracer(self, name: str) -> Any:
+        return self._engine.app.tasks[name].idem_tracer
+
+    def _claim(self, tx: Txn) -> None:
+        claim(tx, self._lane, self._token)
+
+    def _next(self, tx: Txn) -> None:
+        """Take the next job in the commit that records this one: a step that it made ready, or the lane's first."""
+        self._followed, self._asked = "", False
+        if monotonic() >= self._deadline:
+            return
+        for job in tx.written():
+            if job.phase is Phase.READY and self._can_follow(job) and not tx.get(gates.pause_id(job.task), True):
+                self._followed = runs.take(tx, job, self._token).id
+                return
+        # Should this process die in Celery's hooks for this job, the next would count as interrupted.
+        if (plan := self._plan(self._lane)) and not plan.fragile:
+            self._claim(tx)
+            self._asked = True
+
+    def _plan(self, lane: str) -> Plan | None:
+        try:
+            return self._engine.plans[Lane.parse(lane).task]
+        except NotRegistered:
+            return None
+
+    def _can_follow(self, job: Record) -> bool:
+        lane, plan = Lane.parse(job.lane), self._plan(job.lane)
+        return bool(
+            plan
+            and job.waiters
+            and not job.attempts
+            and not (plan.fragile or plan.limit or job.gate or plan.task.rate_limit)
+            and lane.queue in self._wake["queues"]
+            and "routing_key" not in lane.options
+            and _time_limits(job.lane) == self._limits
+        )
+
+
+def _time_limits(lane: str) -> tuple[float | None, float | None]:
+    options = Lane.parse(lane).options
+    return options.get("time_limit"), options.get("soft_time_limit")

@@ -1,0 +1,206 @@
+"""Sends the messages that wake workers: as few as keep every slot busy. Losing one only costs time."""
+
+import heapq
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from math import ceil
+from time import monotonic, sleep
+from typing import Any
+from uuid import uuid4
+
+from celery import Celery
+from msgspec import Struct
+
+from ..errors import StoreUnavailable
+from ..machine.gates import pause_id
+from ..model.record import SECOND, Lane, Phase, Shelf
+from ..stores import Hint, Store
+from .background import Background, log
+from .clock import Clock
+
+HEADER = "celery_idem"
+SLICE = 0.05  # How long a woken worker goes on claiming jobs.
+GAP = 0.01  # How long a woken worker tries to empty its lane alone.
+STREAM = 0.025  # A stream of sends is looked at this often, since a message costs as much as ten short jobs.
+BURST = 4  # This many sends in that time are a stream.
+FEW = 8  # Messages on the way for short jobs. More would keep other tasks on the queue waiting.
+MANY = 1000  # The same for jobs that each need a message.
+# By default kombu waits for ever on a broker that has stopped answering.
+TIMEOUTS = dict.fromkeys(("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout"), 5)
+
+
+class Poke(Struct):
+    at: float
+    seen: int = 0
+    pace: int = 0
+    early: bool = False  # A job is about to arrive.
+    calm: bool = False  # A worker has just emptied the lane, and whoever fills it will poke.
+
+
+def wanted(hint: Hint, now: int, lease: float) -> int:
+    """How many more messages a lane needs."""
+    per_message = max(1, int(SLICE * SECOND // hint.pace)) if hint.pace else 1
+    need = min(ceil(hint.ready / per_message), MANY if hint.pace >= SLICE * SECOND else FEW)
+    # Queues are first in, first out: what was sent before the latest message seen is not coming any more.
+    coming = max(0, hint.sent - hint.seen)
+    if need > coming or not need:
+        # At most twice as many at a time: one slow run, such as a process's first, must not flood the queue.
+        return min(max(need - coming, 0), max(coming, FEW))
+    # Those on the way may be lost, or no worker may be listening. One more tells, and ever more rarely.
+    return int(now - hint.touched > min(max((now - hint.oldest) / 2, SECOND), lease * SECOND))
+
+
+class Waker(Background):
+    """Works in a thread, so that no sender waits for the broker."""
+
+    def __init__(
+        self, app: Celery, store: Store, clock: Clock, lease: float, tend: Callable[[Sequence[str]], None]
+    ) -> None:
+        self._app, self._store, self._clock, self._lease, self._tend = app, store, clock, lease, tend
+        # In the thread, this import could outlast a fork's patience, and the child would inherit its lock.
+        with suppress(Exception):  # Publishing reports it.
+            app.connection_for_write().get_transport_cls()
+        super().__init__()
+
+    def reset(self) -> None:
+        super().reset()
+        self._pokes: dict[str, Poke] = {}
+        self._reminders: list[tuple[float, str]] = []
+        self._sends: deque[float] = deque([0.0] * BURST, BURST)  # When the latest jobs became ready.
+        self._last_round = self._quiet_until = 0.0
+        self._busy = False
+        self._producer: Any = None
+
+    def poke(self, lane: str, seen: int = 0, pace: int = 0, after: float = 0, calm: bool = False) -> None:
+        """Have a lane looked at, and pass on what a worker has learnt of it."""
+        new = Poke(monotonic() + after, seen, pace, calm=calm)
+        with self._lock:
+            if not (seen or pace or after):
+                self._sends.append(new.at)
+                new.at = max(new.at, self._quiet_until)
+            old = self._pokes.get(lane)
+            if old:
+                new = Poke(min(old.at, new.at), max(old.seen, seen), pace or old.pace, calm=calm)
+            self._pokes[lane] = new
+        if not old or new.at < old.at:
+            self.nudge()
+
+    def expect(self, lane: str) -> None:
+        """Poke for a job that is not stored yet. In a stream of sends, workers are awake anyway."""
+        if monotonic() - self._last_round > STREAM and not self._pokes:
+            with self._lock:
+                self._pokes.setdefault(lane, Poke(0, early=True))
+            self.nudge()
+
+    def hurry(self) -> None:
+        """Someone in this process waits for a job, so its sends are no stream."""
+        if self._quiet_until:
+            with self._lock:
+                self._quiet_until = 0
+                self._sends.extend([0.0] * BURST)
+                for poke in self._pokes.values():
+                    poke.at = 0
+            self.nudge()
+
+    def remind(self, id: str, after: float) -> None:
+        """Tend a record on time, which the sweeper would do up to a tick late."""
+        with self._lock:
+            if len(self._reminders) < MANY:
+                heapq.heappush(self._reminders, (monotonic() + after + 0.0005, id))
+        self.nudge()
+
+    def flush(self) -> None:
+        deadline = monotonic() + 1
+        while (self._pokes or self._busy) and not self._stopped and monotonic() < deadline:
+            sleep(0.002)
+
+    def work(self) -> float | None:
+        now = monotonic()
+        with self._lock:
+            self._busy = True
+            pokes = {lane: self._pokes.pop(lane) for lane, poke in list(self._pokes.items()) if poke.at <= now}
+            if pokes and self._sends[0] > now - STREAM:
+                self._quiet_until = now + STREAM
+            due = []
+            while self._reminders and self._reminders[0][0] <= now:
+                due.append(heapq.heappop(self._reminders)[1])
+        try:
+            if pokes:
+                self._wake(pokes)
+            self._tend(list(dict.fromkeys(due)))
+        except StoreUnavailable as error:
+            log.warning("Leaving it to the sweeper to wake workers: %s", error)
+        finally:
+            self._busy = False
+        with self._lock:
+            times = [poke.at for poke in self._pokes.values()] + [at for at, _ in self._reminders[:1]]
+        return max(0, min(times) - monotonic()) if times else None
+
+    def _wake(self, pokes: dict[str, Poke]) -> None:
+        now, self._last_round = self._clock.now(), monotonic()
+        news = [
+            Hint(*place(lane), seen=poke.seen, touched=now if poke.seen else 0, pace=poke.pace)
+            for lane, poke in pokes.items()
+        ]
+        sent, cap = [], 0 if all(poke.early for poke in pokes.values()) else MANY
+        for (lane, poke), hint in zip(pokes.items(), self._store.hints(news, cap), strict=True):
+            if poke.early and 0 < hint.pace < SLICE * SECOND:  # Not for slow lanes, where a message may be rationed.
+                hint.ready, hint.oldest = max(hint.ready, 1), hint.oldest or now
+            count, first = wanted(hint, now, self._lease), max(hint.sent, hint.seen) + 1
+            if count and poke.calm:
+                self.poke(lane, after=STREAM)
+            elif count and self._publish(lane, range(first, first + count), hint.pace):
+                sent.append(Hint(hint.shelf, hint.unless, sent=first + count - 1, touched=now))
+        if sent:
+            self._store.hints(sent, 0)
+
+    def _publish(self, lane: str, numbers: range, pace: int) -> bool:
+        try:
+            if not self._producer:
+                connection = self._app.connection_for_write()
+                if connection.transport.driver_type in ("redis", "amqp"):
+                    options = {**TIMEOUTS, **connection.transport_options}
+                    connection = self._app.connection_for_write(transport_options=options)
+                self._producer = self._app.amqp.Producer(
+                    connection.ensure_connection(max_retries=0), auto_declare=False
+                )
+            for number in numbers:
+                publish(self._app, self._producer, lane, {"lane": lane, "number": number, "pace": pace})
+        except Exception as error:
+            log.warning("Cannot wake a worker for %s; its jobs wait in the store: %r", lane, error)
+            producer, self._producer = self._producer, None
+            if producer:
+                producer.connection.collect()
+            return False
+        return True
+
+
+@lru_cache(4096)
+def place(lane: str) -> tuple[str, str]:
+    """Where a lane's jobs wait, and the record that pauses it."""
+    return str(Shelf(Phase.READY, lane)), pause_id(Lane.parse(lane).task)
+
+
+def publish(app: Celery, producer: Any, lane: str, wake: dict[str, Any]) -> None:
+    task, queue_name, options = Lane.parse(lane)
+    queue = app.amqp.queues[queue_name]
+    exchange, routing_key = options.get("exchange"), options.get("routing_key")
+    if not (exchange and routing_key) and queue.exchange.type == "direct":
+        exchange, routing_key = "", queue.name
+    headers = {"lang": "py", "task": options.get("via", task), "id": str(uuid4()), "ignore_result": True}
+    headers.update({"timelimit": [options.get("time_limit"), options.get("soft_time_limit")], HEADER: wake})
+    producer.publish(
+        # With None for its keyword arguments, a worker on which this task is still plain cannot run it.
+        ([], None, {}),
+        exchange=queue.exchange.name if exchange is None else exchange,
+        routing_key=routing_key or queue.routing_key,
+        declare=[queue],
+        headers=headers,
+        priority=options.get("priority"),
+        serializer=app.conf.task_serializer,
+        delivery_mode=app.conf.task_default_delivery_mode,
+        retry=True,
+        retry_policy={"max_retries": 1, "interval_start": 0},
+    )

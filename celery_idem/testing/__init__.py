@@ -1,0 +1,1 @@
+"""The pytest plugin, and the stand-ins for workers and the broker that it uses."""

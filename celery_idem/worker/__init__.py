@@ -1,1 +1,0 @@
-"""Runs jobs: on a worker, in a direct call, or eagerly."""

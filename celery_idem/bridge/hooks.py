@@ -8,7 +8,7 @@ from celery import bootsteps, signals
 from celery.utils.functional import maybe_list
 
 from ..api.job import Job
-from ..compat import internals
+from ..compat import internals, required
 from ..errors import JobNotFound, StoreUnavailable
 from ..runtime.background import flush_all, log
 from ..runtime.calls import is_idempotent
@@ -22,13 +22,15 @@ COLD_GRACE = 5  # Seconds that a cold shutdown gives the children to end.
 
 
 class Upkeep(bootsteps.StartStopStep):  # type: ignore[misc]
-    """Checks the settings before a worker starts, and runs its sweeper."""
+    """Checks Celery and the settings before a worker starts, and runs its sweeper."""
 
     label = "celery-idem"
     requires = ("celery.worker.components:Pool",)
 
     def create(self, worker: Any) -> Sweeper:
+        required.verify()
         engine = Engine.of(worker.app)
+        engine.waker.publisher.follow(worker)
         for name, task in worker.app.tasks.items():
             if is_idempotent(task):
                 engine.plans[name]

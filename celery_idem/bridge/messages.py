@@ -10,6 +10,7 @@ from kombu.serialization import registry
 from kombu.utils.functional import LRUCache
 
 from ..compat import internals
+from ..compat.publishing import HEADER
 from ..machine.runs import CRASHES
 from ..model.keys import nonce
 from ..model.record import Lane
@@ -20,7 +21,6 @@ from ..runtime.leases import Lease, is_alive
 from ..runtime.monitoring import Events, announce, are_enabled, clear_result
 from ..runtime.recovery import recover
 from ..runtime.slices import SHAREABLE, Slice
-from ..runtime.waker import HEADER
 from . import native
 
 REPORTER = "celery_idem reporter"

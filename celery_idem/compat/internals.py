@@ -1,4 +1,4 @@
-"""Celery's private names are touched here and nowhere else."""
+"""Celery's private names are touched here and nowhere else. `required` lists them."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +19,8 @@ from celery.worker.request import Request
 from kombu.connection import Connection
 from kombu.transport import virtual
 from kombu.utils.functional import LRUCache
+
+from . import required
 
 Tracer = Callable[[str, Any, Any, dict[str, Any]], Any]
 
@@ -216,7 +218,9 @@ def _forks(pool: Any) -> bool:
 
 def wrap_command(name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
     """Have a remote control command call `wrapper`, with Celery's own as the first argument."""
-    Panel.data[name] = command = partial(wrapper, Panel.data[name])
+    command = partial(wrapper, Panel.data.get(name))
+    if name in Panel.data:  # Senders import this too, and only a worker has to refuse.
+        Panel.data[name] = command
     return command
 
 
@@ -243,6 +247,7 @@ def patched(target: Any, **values: Any) -> Iterator[None]:
 @contextmanager
 def offline(app: Any, send: Callable[..., None]) -> Iterator[None]:
     """Hand task messages to `send`, and keep results in memory. Settings would lose to the environment."""
+    required.verify()  # Or a test could reach the real broker.
     results = {}
     if app.conf.result_backend and not str(app.conf.result_backend).startswith("django-db"):
         backend = results["_backend_cache"] = CacheBackend(app, backend="memory")

@@ -9,9 +9,13 @@ from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakSet
 
 from django.db import Error, connections
+from django.db.backends.base.base import NO_DB_ALIAS
+from django.db.backends.signals import connection_created
+from django.dispatch import receiver
 
 from ..errors import StoreBusy, StoreUnavailable
 from ..runtime import forks
+from ..runtime.background import flush_all
 
 T = TypeVar("T")
 Statement = tuple[str, Sequence[Any]]
@@ -189,6 +193,15 @@ def callers_session(alias: str) -> Iterator[Session]:
 
 _POOLS: "WeakSet[Pool]" = WeakSet()
 _INHERITED: list[Session] = []
+
+
+@receiver(connection_created)
+def _leave_test_database(connection: Any, **_: Any) -> None:
+    """Django connects under this alias to copy or drop a test database, which PostgreSQL refuses while it is in use."""
+    if connection.alias == NO_DB_ALIAS:
+        flush_all()
+        for pool in list(_POOLS):
+            pool.close()
 
 
 def _before_fork() -> None:

@@ -2,12 +2,8 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from typing import Any
-
-from django.db.backends.base.creation import BaseDatabaseCreation
-
-from .connections import _POOLS
 
 
 def in_test(connection: Any) -> bool:
@@ -50,17 +46,3 @@ class _Savepoints(list[Any]):
             for hook in ours:
                 hook()
         return sid
-
-
-def _after_closing_pools(destroy: Callable[..., None]) -> Callable[..., None]:
-    @wraps(destroy)
-    def wrapper(*args: Any, **kwargs: Any) -> None:
-        for pool in list(_POOLS):
-            pool.close()
-        destroy(*args, **kwargs)
-
-    return wrapper
-
-
-# PostgreSQL does not drop a test database that the store is still connected to, and Django sends no signal first.
-BaseDatabaseCreation.destroy_test_db = _after_closing_pools(BaseDatabaseCreation.destroy_test_db)  # type: ignore[method-assign]

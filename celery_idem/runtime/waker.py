@@ -3,16 +3,14 @@
 import heapq
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from math import ceil
 from time import monotonic, sleep
-from typing import Any
-from uuid import uuid4
 
 from celery import Celery
 from msgspec import Struct
 
+from ..compat.publishing import Publisher
 from ..errors import StoreUnavailable
 from ..machine.gates import pause_id
 from ..model.record import SECOND, Lane, Phase, Shelf
@@ -20,15 +18,12 @@ from ..stores import Hint, Store
 from .background import Background, log
 from .clock import Clock
 
-HEADER = "celery_idem"
 SLICE = 0.05  # How long a woken worker goes on claiming jobs.
 GAP = 0.01  # How long a woken worker tries to empty its lane alone.
 STREAM = 0.025  # A stream of sends is looked at this often, since a message costs as much as ten short jobs.
 BURST = 4  # This many sends in that time are a stream.
 FEW = 8  # Messages on the way for short jobs. More would keep other tasks on the queue waiting.
 MANY = 1000  # The same for jobs that each need a message.
-# By default kombu waits for ever on a broker that has stopped answering.
-TIMEOUTS = dict.fromkeys(("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout"), 5)
 
 
 class Poke(Struct):
@@ -58,10 +53,8 @@ class Waker(Background):
     def __init__(
         self, app: Celery, store: Store, clock: Clock, lease: float, tend: Callable[[Sequence[str]], None]
     ) -> None:
-        self._app, self._store, self._clock, self._lease, self._tend = app, store, clock, lease, tend
-        # In the thread, this import could outlast a fork's patience, and the child would inherit its lock.
-        with suppress(Exception):  # Publishing reports it.
-            app.connection_for_write().get_transport_cls()
+        self._store, self._clock, self._lease, self._tend = store, clock, lease, tend
+        self.publisher = Publisher(app)
         super().__init__()
 
     def reset(self) -> None:
@@ -71,7 +64,7 @@ class Waker(Background):
         self._sends: deque[float] = deque([0.0] * BURST, BURST)  # When the latest jobs became ready.
         self._last_round = self._quiet_until = 0.0
         self._busy = False
-        self._producer: Any = None
+        self.publisher.reset()
 
     def poke(self, lane: str, seen: int = 0, pace: int = 0, after: float = 0, calm: bool = False) -> None:
         """Have a lane looked at, and pass on what a worker has learnt of it."""
@@ -158,21 +151,9 @@ class Waker(Background):
 
     def _publish(self, lane: str, numbers: range, pace: int) -> bool:
         try:
-            if not self._producer:
-                connection = self._app.connection_for_write()
-                if connection.transport.driver_type in ("redis", "amqp"):
-                    options = {**TIMEOUTS, **connection.transport_options}
-                    connection = self._app.connection_for_write(transport_options=options)
-                self._producer = self._app.amqp.Producer(
-                    connection.ensure_connection(max_retries=0), auto_declare=False
-                )
-            for number in numbers:
-                publish(self._app, self._producer, lane, {"lane": lane, "number": number, "pace": pace})
+            self.publisher.publish(*Lane.parse(lane), [{"lane": lane, "number": n, "pace": pace} for n in numbers])
         except Exception as error:
             log.warning("Cannot wake a worker for %s; its jobs wait in the store: %r", lane, error)
-            producer, self._producer = self._producer, None
-            if producer:
-                producer.connection.collect()
             return False
         return True
 
@@ -181,26 +162,3 @@ class Waker(Background):
 def place(lane: str) -> tuple[str, str]:
     """Where a lane's jobs wait, and the record that pauses it."""
     return str(Shelf(Phase.READY, lane)), pause_id(Lane.parse(lane).task)
-
-
-def publish(app: Celery, producer: Any, lane: str, wake: dict[str, Any]) -> None:
-    task, queue_name, options = Lane.parse(lane)
-    queue = app.amqp.queues[queue_name]
-    exchange, routing_key = options.get("exchange"), options.get("routing_key")
-    if not (exchange and routing_key) and queue.exchange.type == "direct":
-        exchange, routing_key = "", queue.name
-    headers = {"lang": "py", "task": options.get("via", task), "id": str(uuid4()), "ignore_result": True}
-    headers.update({"timelimit": [options.get("time_limit"), options.get("soft_time_limit")], HEADER: wake})
-    producer.publish(
-        # With None for its keyword arguments, a worker on which this task is still plain cannot run it.
-        ([], None, {}),
-        exchange=queue.exchange.name if exchange is None else exchange,
-        routing_key=routing_key or queue.routing_key,
-        declare=[queue],
-        headers=headers,
-        priority=options.get("priority"),
-        serializer=app.conf.task_serializer,
-        delivery_mode=app.conf.task_default_delivery_mode,
-        retry=True,
-        retry_policy={"max_retries": 1, "interval_start": 0},
-    )

@@ -20,8 +20,8 @@ from celery_idem import (
     group,
     idempotent_task,
 )
+from celery_idem.compat.publishing import HEADER
 from celery_idem.model.codec import LARGEST
-from celery_idem.runtime.waker import HEADER
 from celery_idem.stores import Change, Part, Write
 
 from ..support import ledger, servers

@@ -313,9 +313,9 @@ def test_a_chain_of_5000_steps_costs_bytes_and_commits_in_proportion(local):
 def test_flows_keep_their_order_on_workers_when_every_message_is_doubled(site):
     site.configure({"lease": 20}, imports=[__name__])
     double = """
-from celery_idem.runtime import waker
-publish = waker.publish
-waker.publish = lambda *args: (publish(*args), publish(*args))
+from celery_idem.compat.publishing import Publisher
+publish = Publisher.publish
+Publisher.publish = lambda *args: (publish(*args), publish(*args))
 app.worker_main(["worker", "--concurrency=3", "--without-mingle", "--without-gossip"])
 """
     three = chord([echo.si(1), echo.si(2), blocked.si("go")], callback.s()).delay()

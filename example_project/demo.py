@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["celery-idem[django,redis]", "babel", "beautifulsoup4", "rich", "SQLAlchemy"]
+# dependencies = ["celery-idem[django,redis]", "babel", "rich", "SQLAlchemy"]
 #
 # [tool.uv.sources]
 # celery-idem = { path = "..", editable = true }

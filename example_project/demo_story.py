@@ -2,7 +2,6 @@
 
 import sys
 import time
-from uuid import uuid4
 
 from celery_idem import find_jobs
 from django.conf import settings
@@ -69,10 +68,11 @@ def flow(deployment, critical):
     console.print("Each form is submitted twice. Analytics fails twice, and then answers 429.")
     outside.fail("analytics", "down", "down", "busy")
     outside.fail("gateway", "hang")
-    tokens = [uuid4() for _ in BASKETS]
-    for token, (sku, quantity) in 2 * list(zip(tokens, BASKETS, strict=True)):
-        browser.post("/", {"token": token, "email": "buyer@example.com", "product": sku, "quantity": quantity})
-    orders = list(Order.objects.filter(token__in=tokens).order_by("pk"))
+    forms = [browser.get("/").url for _ in BASKETS]
+    for form, (sku, quantity) in 2 * list(zip(forms, BASKETS, strict=True)):
+        offer = f"{sku}@{Product.objects.get(sku=sku).price}"
+        browser.post(form, {"email": "buyer@example.com", "offer": offer, "quantity": quantity})
+    orders = list(Order.objects.order_by("pk")[len(BASKETS) :])  # The first ones are the big job's.
 
     [paid] = wait(deployment, "a charge", lambda: [order for order in orders if gateway.ledger(order.pk)])
     deployment.kill(critical)
@@ -86,8 +86,8 @@ def flow(deployment, critical):
 
 def is_settled(order):
     order.refresh_from_db()
-    if order.status == "failed":
-        return count(order, "refund")
+    if order.status == "refunded":
+        return True
     confirmed = any(job.args == [order.pk] for job in find_jobs(task="shop.tasks.send_confirmation", state="SUCCESS"))
     return confirmed and analytics.events(order.pk) and AuditEntry.objects.filter(order=order).exists()
 
@@ -98,7 +98,7 @@ def import_products(deployment, rows):
     lines[rows // 3], lines[rows * 2 // 3] = "BAD-1,Teapot,ask us,3", "BAD-2,Saucer,2.50,-4"
     file = SimpleUploadedFile("products.csv", "\n".join(["sku,name,price,stock", *lines]).encode())
     browser.force_login(User.objects.create(username="staff", is_staff=True))
-    browser.post("/imports/", {"file": file, "email": "staff@example.com"})
+    browser.post(browser.get("/imports/").url, {"file": file, "encoding": "utf-8-sig", "email": "staff@example.com"})
     uploads = Upload.objects.defer("rows")
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as progress:
         bar = progress.add_task("Importing", total=rows)

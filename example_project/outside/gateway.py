@@ -1,6 +1,7 @@
 """A payment gateway. A request with a key that it has seen gets the first answer again, and moves no money.
 
-Its faults: "decline" and "down" move no money; "timeout" and "hang" move it, and then give no answer.
+Its faults: "down" moves no money; "timeout" and "hang" move it, and then give no answer; "decline" refuses a charge
+with a new key.
 """
 
 import time
@@ -28,17 +29,19 @@ def ledger(order_id):
 
 def _book(kind, order_id, cents, key):
     fault = next_fault("gateway")
-    if fault == "decline":
-        raise CardDeclined("The card was declined")
     if fault == "down":
         raise Unavailable("The gateway answered 503")
+    if fault == "decline" and kind == "charge":
+        kind, cents = "decline", 0
     [entry] = query(
         "INSERT INTO ledger (kind, order_id, cents, key) VALUES (?, ?, ?, ?) "
-        "ON CONFLICT (key) DO UPDATE SET requests = requests + 1 RETURNING id",
+        "ON CONFLICT (key) DO UPDATE SET requests = requests + 1 RETURNING id, kind",
         *(kind, order_id, cents, key),
     )
     if fault == "hang":
         time.sleep(120)
     if fault in ("hang", "timeout"):
         raise Unavailable("The gateway did not answer")
+    if entry["kind"] == "decline":
+        raise CardDeclined("The card was declined")
     return entry["id"]

@@ -1,6 +1,6 @@
 """What a customer and a member of staff fill in."""
 
-from uuid import uuid4
+from decimal import Decimal
 
 from django import forms
 
@@ -8,18 +8,29 @@ from . import catalogue
 from .models import Product
 
 
+def offers():
+    """Each choice carries the price that the buyer saw, so it is refused once an import has changed that price."""
+    products = Product.objects.order_by("name")
+    return [("", "Choose one"), *((f"{each.sku}@{each.price}", f"{each}, €{each.price}") for each in products)]
+
+
 class CheckoutForm(forms.Form):
-    token = forms.UUIDField(initial=uuid4, widget=forms.HiddenInput)  # Makes a double click one order.
     email = forms.EmailField(max_length=254)
-    product = forms.ModelChoiceField(Product.objects.order_by("name"), to_field_name="sku")
+    offer = forms.ChoiceField(
+        label="Product", choices=offers, error_messages={"invalid_choice": "That offer has changed. Choose again."}
+    )
     quantity = forms.IntegerField(initial=1, min_value=1, max_value=100)
+
+    def clean_offer(self):
+        sku, price = self.cleaned_data["offer"].rsplit("@", 1)
+        return Product.objects.get(sku=sku), Decimal(price)
 
 
 class UploadForm(forms.Form):
     file = forms.FileField(help_text="CSV with the columns sku, name, price (in euros) and stock.")
+    encoding = forms.ChoiceField(choices=catalogue.ENCODINGS)
     email = forms.EmailField(max_length=254, help_text="Where the summary goes.")
 
-    def clean_file(self):
-        file = self.cleaned_data["file"]
-        self.rows = catalogue.read(file.read())
-        return file
+    def clean(self):
+        if not self.errors:
+            self.cleaned_data["rows"] = catalogue.read(self.cleaned_data["file"].read(), self.cleaned_data["encoding"])

@@ -1,10 +1,13 @@
 """Products, orders and imports."""
 
+from decimal import Decimal
 from uuid import uuid4
 
 from celery_idem import get_job
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
+from django.db.models.signals import pre_delete
+from django.dispatch import receiver
 from django.urls import reverse
 
 
@@ -13,6 +16,7 @@ class Product(models.Model):
     name = models.CharField(max_length=200)
     price = models.DecimalField(max_digits=8, decimal_places=2, validators=[MinValueValidator(0)])
     stock = models.PositiveIntegerField(validators=[MaxValueValidator(10**9)])
+    last_upload = models.PositiveBigIntegerField(default=0, editable=False)  # The id of the latest that set this.
 
     def __str__(self):
         return self.name
@@ -21,8 +25,13 @@ class Product(models.Model):
 class Order(models.Model):
     class Status(models.TextChoices):
         PLACED = "placed"
+        UNRESOLVED = "unresolved"
         COMPLETED = "completed"
-        FAILED = "failed"
+        DECLINED = "declined"
+        REFUNDED = "refunded"
+
+    OPEN = (Status.PLACED, Status.UNRESOLVED)
+    UNPAID = (Status.DECLINED, Status.REFUNDED)  # In any other status, the shop has the money or may have it.
 
     token = models.UUIDField(default=uuid4, unique=True)
     email = models.EmailField()
@@ -30,6 +39,7 @@ class Order(models.Model):
     quantity = models.PositiveIntegerField()
     cents = models.PositiveBigIntegerField()
     reserved = models.BooleanField(default=False)
+    sold_out = models.BooleanField(default=False)
     status = models.CharField(max_length=10, choices=Status, default=Status.PLACED)
 
     def __str__(self):
@@ -37,6 +47,20 @@ class Order(models.Model):
 
     def get_absolute_url(self):
         return reverse("order", args=[self.token])
+
+    def total(self):
+        return Decimal(self.cents).scaleb(-2)
+
+    def price(self):
+        """As it was at the checkout."""
+        return self.total() / self.quantity
+
+
+@receiver(pre_delete, sender=Order)
+def keep_paid_orders(instance, **kwargs):
+    """Without its order, a payment could be neither completed nor traced. The lock holds off a charge that begins."""
+    if Order.objects.select_for_update().get(pk=instance.pk).status not in Order.UNPAID:
+        raise models.ProtectedError(f"{instance} cannot be deleted until it is declined or refunded.", {instance})
 
 
 class AuditEntry(models.Model):
@@ -52,6 +76,7 @@ class AuditEntry(models.Model):
 
 
 class Upload(models.Model):
+    token = models.UUIDField(null=True, unique=True)
     name = models.CharField(max_length=255)
     email = models.EmailField()
     rows = models.JSONField()

@@ -16,7 +16,7 @@ def process_order(order_id):
         reserve.run(order_id)
     except OutOfStock:
         gateway.refund(charge_id)
-        order.status = Order.Status.FAILED
+        order.status = Order.Status.REFUNDED
     else:
         send_confirmation.run(order_id)
         analytics.track("purchase", order_id)  # When this fails, the retry starts again from the top.

@@ -23,39 +23,63 @@ class OutOfStock(Exception):
 
 def order_flow(order_id):
     # Once the inner chain has succeeded it is final: no later failure refunds the order.
-    sale = chain(step(charge.si(order_id), undo=refund.s()), reserve.si(order_id), on_failure=fail_order.s(order_id))
+    sale = chain(
+        step(charge.si(order_id), undo=refund.s(order_id)), reserve.si(order_id), on_failure=flag_order.s(order_id)
+    )
     return chain(sale, complete_order.si(order_id))
+
+
+def update_order(order_id, **fields):
+    """Each step records its own outcome. `on_failure` could not: it does not run again when a retried flow fails."""
+    Order.objects.filter(pk=order_id).update(**fields)
+
+
+def waiting_status():
+    """A second attempt means that the first got no answer from the gateway, which may have moved the money."""
+    return Order.Status.PLACED if current_job().attempt == 1 else Order.Status.UNRESOLVED
 
 
 @idempotent_task(retry=[RetryPolicy(on=gateway.CardDeclined, attempts=1, no_effect=True), RetryPolicy()])
 def charge(order_id: int) -> int:
+    update_order(order_id, status=waiting_status(), sold_out=False)
     order = Order.objects.get(pk=order_id)
-    return gateway.charge(order_id, order.cents, idempotency_key=current_job().idempotency_key)
+    try:
+        return gateway.charge(order_id, order.cents, idempotency_key=current_job().idempotency_key)
+    except gateway.CardDeclined:
+        update_order(order_id, status=Order.Status.DECLINED)
+        raise
 
 
 @idempotent_task
-def refund(charge_id: int) -> int:
-    return gateway.refund(charge_id, idempotency_key=current_job().idempotency_key)
+def refund(charge_id: int, order_id: int) -> None:
+    update_order(order_id, status=waiting_status())
+    gateway.refund(charge_id, idempotency_key=current_job().idempotency_key)
+    update_order(order_id, status=Order.Status.REFUNDED)
 
 
-@idempotent_task(atomic=ATOMIC, retry=[RetryPolicy(on=OutOfStock, attempts=1), RetryPolicy()])
+@idempotent_task(retry=[RetryPolicy(on=OutOfStock, attempts=1), RetryPolicy()])
 def reserve(order_id: int) -> None:
-    with transaction.atomic():
-        order = Order.objects.get(pk=order_id)
-        if Order.objects.filter(pk=order_id, reserved=False).update(reserved=True):
-            in_stock = Product.objects.filter(pk=order.product_id, stock__gte=order.quantity)
-            if not in_stock.update(stock=F("stock") - order.quantity):
-                raise OutOfStock(f"Fewer than {order.quantity} are left")
+    order = Order.objects.get(pk=order_id)
+    try:
+        with transaction.atomic():
+            if Order.objects.filter(pk=order_id, reserved=False).update(reserved=True):
+                in_stock = Product.objects.filter(pk=order.product_id, stock__gte=order.quantity)
+                if not in_stock.update(stock=F("stock") - order.quantity):
+                    raise OutOfStock(f"Fewer than {order.quantity} are left")
+    except OutOfStock:
+        update_order(order_id, sold_out=True)  # With atomic=True, the error would roll this back too.
+        raise
 
 
 @idempotent_task
-def fail_order(status, order_id: int) -> None:
-    Order.objects.filter(pk=order_id, status=Order.Status.PLACED).update(status=Order.Status.FAILED)
+def flag_order(status, order_id: int) -> None:
+    """For a sale that failed with no outcome on record, as when someone has revoked its charge."""
+    Order.objects.filter(pk=order_id, status=Order.Status.PLACED).update(status=Order.Status.UNRESOLVED)
 
 
 @idempotent_task
 def complete_order(order_id: int) -> None:
-    Order.objects.filter(pk=order_id).update(status=Order.Status.COMPLETED)
+    update_order(order_id, status=Order.Status.COMPLETED)
     order_completed.publish(order_id)
 
 
@@ -90,16 +114,21 @@ def import_upload(upload_id: int) -> None:
 
 @idempotent_task(atomic=ATOMIC, retry=[RetryPolicy(on=catalogue.BadRow, attempts=1), RetryPolicy()])
 def import_row(upload_id: int, row: dict) -> None:
-    """`upload_id` is here for the key: the same row in a later upload is a new job."""
-    Product.objects.bulk_create(
-        [catalogue.product(row)], update_conflicts=True, unique_fields=["sku"], update_fields=["name", "price", "stock"]
-    )
+    """Jobs run in any order, so a row replaces only what an earlier upload wrote."""
+    fields = {**catalogue.product(row), "last_upload": upload_id}
+    product, created = Product.objects.get_or_create(sku=fields["sku"], defaults=fields)
+    if not created:
+        Product.objects.filter(pk=product.pk, last_upload__lt=upload_id).update(**fields)
 
 
 @idempotent_task
 def send_summary(status, upload_id: int) -> None:
     upload = Upload.objects.get(pk=upload_id)
-    bad_rows = [f"Line {job.args[1]['line']}: {job.result}" for job in get_job(status["id"]).members(state="FAILURE")]
-    upload.summary = "\n".join([f"Imported {status['succeeded']:,} of {status['total']:,} rows.", *bad_rows])
+    lines = [f"Imported {status['succeeded']:,} of {status['total']:,} rows."]
+    newer = set(Product.objects.filter(last_upload__gt=upload_id).values_list("sku", flat=True))
+    if overtaken := newer & {row.get("sku") for row in upload.rows}:
+        lines.append(f"A later upload has set {len(overtaken):,} of these products, and its values stand.")
+    lines += [f"Line {job.args[1]['line']}: {job.result}" for job in get_job(status["id"]).members(state="FAILURE")]
+    upload.summary = "\n".join(lines)
     upload.save(update_fields=["summary"])
     send_mail(f"Your import of {upload.name!r}", upload.summary, None, [upload.email])

@@ -1,10 +1,10 @@
 """The order flow, from the checkout form to the gateway's ledger."""
 
-from uuid import uuid4
-
 import pytest
 from celery_idem import find_jobs
 from django.db import transaction
+from django.db.models import ProtectedError
+from django.utils.html import strip_tags
 
 import outside
 from outside import analytics, gateway
@@ -21,16 +21,20 @@ def mug(db):
 
 @pytest.fixture
 def buy(client):
-    def buy(quantity=2, token=None):
-        token = token or uuid4()
-        client.post("/", {"token": token, "email": "buyer@example.com", "product": "MUG", "quantity": quantity})
-        return Order.objects.get(token=token)
+    def buy(quantity=2, form=None):
+        data = {"email": "buyer@example.com", "offer": "MUG@9.50", "quantity": quantity}
+        return client.post(form or client.get("/").url, data, follow=True).context.get("order")
 
     return buy
 
 
+@pytest.fixture
+def page(client):
+    return lambda order: strip_tags(client.get(order.get_absolute_url()).text)
+
+
 def payments(order):
-    return [entry["cents"] for entry in gateway.ledger(order.pk)]
+    return [entry["cents"] for entry in gateway.ledger(order.pk) if entry["kind"] != "decline"]
 
 
 def status(order):
@@ -47,7 +51,7 @@ def run_for_hours(idem, hours):
         idem.advance(HOUR)
 
 
-def test_an_order_is_charged_reserved_and_announced(idem, buy, client, mailoutbox):
+def test_an_order_is_charged_reserved_and_announced(idem, buy, page, mailoutbox):
     order = buy()
     assert payments(order) == []
     idem.drain()
@@ -55,12 +59,26 @@ def test_an_order_is_charged_reserved_and_announced(idem, buy, client, mailoutbo
     assert [mail.to for mail in mailoutbox] == [["buyer@example.com"]]
     assert analytics.events(order.pk) == ["purchase"]
     assert AuditEntry.objects.get().order == order
-    assert "&lt;b&gt;Mug&lt;/b&gt;: <strong>completed" in client.get(order.get_absolute_url()).text
+    Product.objects.update(price=1)
+    assert "2 x &lt;b&gt;Mug&lt;/b&gt; at €9.50" in page(order)
+    assert "Completed. You paid €19.00." in page(order)
 
 
-def test_a_double_click_and_a_second_send_change_nothing(idem, buy, mailoutbox):
-    order = buy()
-    assert buy(token=order.token) == order
+def test_a_price_that_has_changed_since_the_form_was_shown_is_not_charged(buy):
+    Product.objects.update(price=12)
+    assert buy() is None
+    assert not Order.objects.exists()
+
+
+def test_a_changed_form_and_a_new_form_are_new_orders(buy, client):
+    form = client.get("/").url
+    assert len({buy(1, form), buy(2, form), buy(1, form), buy(1)}) == 3
+
+
+def test_a_double_click_and_a_second_send_change_nothing(idem, buy, client, mailoutbox):
+    form = client.get("/").url
+    order = buy(form=form)
+    assert buy(form=form) == order
     idem.drain()
     assert tasks.order_flow(order.pk).delay().duplicate
     idem.drain()
@@ -98,18 +116,97 @@ def test_a_lost_answer_from_the_gateway_charges_once(idem, buy):
     assert status(order) == "completed"
 
 
-def test_a_declined_card_ends_the_order(idem, buy, mailoutbox):
+def test_the_gateway_repeats_its_first_answer_to_a_key():
+    charge_id = gateway.charge(1, 950, "paid")
+    outside.fail("gateway", "decline", "decline")
+    assert gateway.charge(1, 950, "paid") == charge_id
+    for _ in range(2):
+        with pytest.raises(gateway.CardDeclined):
+            gateway.charge(2, 950, "declined")
+
+
+def test_a_declined_card_ends_the_order(idem, buy, page, mailoutbox):
     outside.fail("gateway", "decline")
     order = buy()
     run_for_hours(idem, 2)
-    assert (payments(order), stock(), status(order), mailoutbox) == ([], 3, "failed", [])
+    assert (payments(order), stock(), mailoutbox) == ([], 3, [])
+    assert "Declined. Your card was not charged." in page(order)
 
 
-def test_an_order_without_stock_is_refunded_once(idem, buy, mailoutbox):
+def test_an_order_without_stock_is_refunded_once(idem, buy, page, mailoutbox):
     idem.crash(tasks.refund)
     order = buy(quantity=4)
     run_for_hours(idem, 2)
-    assert (payments(order), stock(), status(order), mailoutbox) == ([3800, -3800], 3, "failed", [])
+    assert (payments(order), stock(), mailoutbox) == ([3800, -3800], 3, [])
+    assert "Sold out and refunded. We have paid €38.00 back." in page(order)
+
+
+@pytest.mark.parametrize(
+    ("quantity", "paid", "outcome"), [(1, [950], "Completed."), (4, [3800, -3800], "Sold out and refunded.")]
+)
+def test_a_payment_that_never_gets_an_answer_is_unresolved_until_a_retry(idem, buy, page, quantity, paid, outcome):
+    outside.fail("gateway", "timeout", *["down"] * 24)
+    order = buy(quantity)
+    run_for_hours(idem, 26)
+    assert payments(order) == paid[:1]
+    assert "Unresolved. Your card may have been charged" in page(order)
+    assert "refund" not in page(order)
+    assert find_jobs(task=tasks.charge, state="FAILURE").retry() == 1
+    idem.drain()
+    assert payments(order) == paid
+    assert outcome in page(order)
+
+
+def test_a_refund_is_not_reported_before_the_gateway_confirms_it(idem, buy, page):
+    tasks.refund.pause()
+    order = buy(quantity=4)
+    idem.drain()
+    assert "In progress." in page(order)
+    outside.fail("gateway", *["down"] * 25)
+    tasks.refund.resume()
+    run_for_hours(idem, 26)
+    assert payments(order) == [3800]
+    assert "no confirmation of your refund" in page(order)
+
+
+def test_an_order_that_staff_cancel_is_not_called_sold_out(idem, buy, page):
+    tasks.reserve.pause()
+    order = buy()
+    idem.drain()
+    find_jobs(task=tasks.reserve).revoke()
+    idem.drain()
+    assert payments(order) == [1900, -1900]
+    assert "Cancelled and refunded." in page(order)
+
+
+def test_an_order_whose_charge_is_revoked_does_not_stay_in_progress(idem, buy):
+    outside.fail("gateway", "timeout")
+    order = buy()
+    idem.drain()
+    find_jobs(task=tasks.charge).revoke()
+    idem.drain()
+    assert (payments(order), status(order)) == ([1900], "unresolved")
+
+
+@pytest.mark.parametrize("state", ["placed", "unresolved", "completed"])
+def test_an_order_that_may_hold_money_cannot_be_deleted(buy, admin_client, state):
+    order = buy()
+    Order.objects.update(status=state)
+    admin_client.post(f"/admin/shop/order/{order.pk}/delete/", {"post": "yes"})
+    admin_client.post("/admin/shop/order/", {"action": "delete_selected", "_selected_action": order.pk, "post": "yes"})
+    with pytest.raises(ProtectedError), transaction.atomic():
+        Order.objects.all().delete()
+    assert status(order) == state
+
+
+def test_staff_may_settle_only_an_open_order_and_then_delete_it(buy, admin_client):
+    order = buy()
+    for before, after in [("completed", "completed"), ("unresolved", "refunded")]:
+        Order.objects.update(status=before)
+        admin_client.post(f"/admin/shop/order/{order.pk}/change/", {"status": "refunded"})
+        assert status(order) == after
+    admin_client.post(f"/admin/shop/order/{order.pk}/delete/", {"post": "yes"})
+    assert not Order.objects.exists()
 
 
 def test_a_refunded_order_that_is_sent_again_is_charged_again(idem, buy):

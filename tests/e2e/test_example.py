@@ -101,7 +101,7 @@ def test_the_demo_charges_twice_as_one_job_and_once_as_a_flow(demo, store):
     assert [charges for _, _, charges, _ in big_job] == [2, 2, 1, 1, 1]
     assert [(status, charges, refunds) for status, _, charges, refunds in flow] == [
         *[("completed", 1, 0)] * 4,
-        ("failed", 1, 1),
+        ("refunded", 1, 1),
     ]
     assert any(requests > charges + refunds for _, requests, charges, refunds in flow)
     assert "Imported 298 of 300 rows.\nLine 102: price 'ask us' is not a number.\nLine 202: stock '-4'" in output

@@ -61,7 +61,8 @@ class PsycopgSession(Session):
     """Sends its statements in one round trip, with libpq quoting the values: psycopg's own is much slower."""
 
     def __init__(self, wrapper: Any, cursor: Any, lease: float, nested: bool) -> None:
-        super().__init__(wrapper, cursor, lease, nested)
+        # Not the connection's own kind of cursor: OpenTelemetry's would export the statement, and the values in it.
+        super().__init__(wrapper, wrapper.Database.ClientCursor(wrapper.connection), lease, nested)
         self._quote = wrapper.Database.pq.Escaping(wrapper.connection.pgconn).escape_literal
 
     def query(self, statements: Sequence[Statement]) -> list[Result]:
@@ -110,6 +111,7 @@ class Pool:
 
     def use(self, work: Callable[[Session], T]) -> T:
         """Do some work, and once more on a new connection if an old one turns out to be broken."""
+        forks.notice()
         # A soft time limit raises anywhere in the main thread, and a Semaphore, unlike a Lock, can stay taken.
         spared = not self._sqlite and threading.current_thread() is threading.main_thread()
         with nullcontext() if spared else self._slots:
@@ -162,6 +164,7 @@ class Pool:
         return session
 
     def close(self) -> None:
+        forks.notice()
         with suppress(IndexError):
             while True:
                 _close(self._idle.pop())

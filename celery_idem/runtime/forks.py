@@ -16,14 +16,25 @@ _change = threading.Condition()
 _began: dict[int, float] = {}  # By thread.
 _forking: set[int] = set()  # The threads that wait to fork.
 _hooks: list[tuple[Hook, Hook, Hook]] = []
+_pid = os.getpid()
+_noticing: dict[int, threading.Lock] = {}  # By process, so that no child inherits a lock that is taken.
 
 
 def _nothing() -> None:
     pass
 
 
+def notice() -> None:
+    """Call this before using what a fork spoils. uWSGI forks in C, and by default runs none of Python's hooks."""
+    if (pid := os.getpid()) != _pid:
+        with _noticing.setdefault(pid, threading.Lock()):
+            if pid != _pid:
+                _in_child()
+
+
 @contextmanager
 def held_off() -> Iterator[None]:
+    notice()
     with _change:
         _change.wait_for(lambda: _began or not _forking)  # Or a busy thread would never leave a gap.
         _began[threading.get_ident()] = monotonic()
@@ -41,6 +52,7 @@ def on_fork(before: Hook = _nothing, in_parent: Hook = _nothing, in_child: Hook 
 
 
 def _before() -> None:
+    notice()
     _change.acquire()
     me = threading.get_ident()
     for thread, began in list(_began.items()):
@@ -63,12 +75,13 @@ def _in_parent() -> None:
 
 
 def _in_child() -> None:
-    global _change
+    global _change, _pid
     _change = threading.Condition()
     _began.clear()
     _forking.clear()
     for _, _, hook in _hooks:
         hook()
+    _pid = os.getpid()
 
 
 if hasattr(os, "register_at_fork"):

@@ -22,7 +22,7 @@ with provider.get_tracer("view").start_as_current_span("view"):
     echo.delay_many((f"secret {number}",) for number in range(30))
     with transaction.atomic("postgres"):
         echo.delay("secret deferred")
-        assert echo("secret called") == "secret called"
+    assert echo("secret called") == "secret called"
 ledger.write("exported", [span.to_json() for span in spans.get_finished_spans()])
 """
 

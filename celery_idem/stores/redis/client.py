@@ -79,17 +79,16 @@ def _parse(url: str) -> tuple[str, list[tuple[Any, int]], str, dict[str, Any]]:
     parts = urlsplit(url)
     scheme, _, topology = parts.scheme.partition("+")
     login, at, hosts = parts.netloc.rpartition("@")
-    if "@" in parts.fragment:  # A "#" in the password has cut the URL short.
-        raise ValueError
+    if ":" in hosts and not (at or parts.path) and "@" in parts.query + parts.fragment:
+        raise ValueError  # A "?" or "#" in the password has cut the URL short, and the rest must not be quoted.
     service, path, addresses = "", parts.path, []
     if topology:
         port = 6379 if topology == "cluster" else 26379
         addresses = [(host.hostname, host.port or port) for host in (urlsplit(f"//{h}") for h in hosts.split(","))]
         service, _, db = path.strip("/").partition("/")
         hosts, path = "", f"/{db}"
-        if not all(host for host, _ in addresses) or (
-            service not in ("", "0") if topology == "cluster" else not service
-        ):
+        fits = service in ("", "0") if topology == "cluster" else service
+        if not (fits and all(host for host, _ in addresses)):
             raise ValueError
     if scheme != "unix" and not re.fullmatch(r"/?\d*/?", path):
         raise ValueError  # redis-py would use database 0.
@@ -115,8 +114,6 @@ def _check_name(name: str, scheme: str, topology: str) -> None:
     )
     if name in _TLS_OPTIONS - known:
         raise ConfigError(f"{_URL} has the option {name}, but would not use TLS. Start it with rediss.")
-    if "@" in name:  # It is the rest of a password.
-        raise ValueError
     if name not in known:
         raise ConfigError(f"{_URL} has an unknown option {name!r}; it takes {', '.join(sorted(known))}")
 

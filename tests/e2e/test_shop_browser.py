@@ -45,8 +45,8 @@ class Shop:
         with socket.socket() as probe:
             return probe.connect_ex(self.address) == 0
 
-    def connect(self, name="shop"):
-        return closing(sqlite3.connect(self.folder / f"{name}.sqlite3", timeout=20, isolation_level=None))
+    def connect(self):
+        return closing(sqlite3.connect(self.folder / "shop.sqlite3", timeout=20, isolation_level=None))
 
     def count(self, table, email):
         with self.connect() as database:
@@ -113,14 +113,24 @@ def pay(page, outcome):
     expect(page.get_by_role("status")).to_contain_text(outcome, timeout=60_000)
 
 
-def double_click(shop, page, name):
-    """The database is locked, so the first request has no answer yet when the second click comes."""
+def double_click(page, name):
+    """The second click comes when the server has handled the first, and its answer has not yet reached the page."""
     box = page.get_by_role("button", name=name).bounding_box()
-    with shop.connect() as database:
-        database.execute("BEGIN IMMEDIATE")
-        for _ in range(2):
-            with page.expect_request(lambda request: request.method == "POST"):
-                page.mouse.click(box["x"] + 5, box["y"] + 5)
+    network = page.context.new_cdp_session(page)
+    network.send("Fetch.enable", {"patterns": [{"urlPattern": page.url, "requestStage": "Response"}]})
+    answers = []
+
+    def on_answer(answer):
+        answers.append(answer)
+        if len(answers) == 1:
+            page.mouse.click(box["x"] + 5, box["y"] + 5)
+        else:
+            network.send("Fetch.continueRequest", {"requestId": answer["requestId"]})
+
+    network.on("Fetch.requestPaused", on_answer)
+    with page.expect_event("load"):
+        page.mouse.click(box["x"] + 5, box["y"] + 5)
+    assert len(answers) == 2
 
 
 @pytest.mark.parametrize("cache", [True, False])
@@ -149,7 +159,7 @@ def test_back_and_submit_charges_only_for_a_different_purchase(shop, page, email
 
 def test_a_double_click_on_a_sold_out_product_is_one_charge_and_one_refund(shop, page, email):
     fill_in(page, email, "Urn, €80.00")
-    double_click(shop, page, "Pay")
+    double_click(page, "Pay")
     expect(page.get_by_role("status")).to_contain_text("Sold out and refunded", timeout=60_000)
     assert (shop.count("shop_order", email), shop.payments(email)) == (1, [8000, -8000])
 
@@ -161,6 +171,6 @@ def test_a_double_click_imports_a_file_once(shop, page, email):
     page.get_by_role("button", name="Log in").click()
     page.get_by_label("File").set_input_files(EXAMPLE / "products.csv")
     page.get_by_label("Email").fill(email)
-    double_click(shop, page, "Import")
+    double_click(page, "Import")
     expect(page.get_by_text("Imported 4 of 4 rows.")).to_be_visible(timeout=60_000)
     assert shop.count("shop_upload", email) == 1

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -20,7 +20,7 @@ from kombu.connection import Connection
 from kombu.transport import virtual
 from kombu.utils.functional import LRUCache
 
-from . import required
+from . import publishing, required
 
 Tracer = Callable[[str, Any, Any, dict[str, Any]], Any]
 
@@ -115,7 +115,18 @@ class Message(Request):  # type: ignore[misc]
             parsed = strategy.proto1_to_proto2(message, body)
         options = dict(zip(("body", "headers", "decoded", "utc"), parsed, strict=True))
         options.update(hostname=consumer.hostname, eventer=consumer.event_dispatcher, app=task.app, task=task)
-        return cls(message, on_ack=ack, on_reject=reject, connection_errors=consumer.connection_errors, **options)
+        request = cls(message, on_ack=ack, on_reject=reject, connection_errors=consumer.connection_errors, **options)
+        request.consumer = consumer
+        return request
+
+    def reject(self, requeue: bool = False) -> None:
+        """A quorum queue drops a message that has come back too often, by default 20 times. A copy starts afresh."""
+        if requeue and not self.acknowledged and self.message.headers.get(publishing.DELIVERIES):
+            with suppress(Exception):  # Without a confirmed copy, the message itself goes back.
+                if queue := lasting_queue(self.consumer, self.message):
+                    publishing.send_copy(self.consumer.controller, self.message, queue)
+                    self.acknowledge()
+        super().reject(requeue)  # Which leaves an acknowledged message alone.
 
     def queue_up(self, consumer: Any, callbacks: Any, bucket: Any) -> None:
         if bucket:

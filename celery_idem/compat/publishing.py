@@ -1,13 +1,16 @@
-"""Publishes wake-up messages, on a connection of its own to whichever of the app's brokers answers."""
+"""Publishes the library's messages, on a connection of its own to whichever of the app's brokers answers."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
+from threading import RLock
 from typing import Any
 from uuid import uuid4
 
 from celery import Celery
 
 HEADER = "celery_idem"
+DELIVERIES = "x-delivery-count"  # Set by a quorum queue.
 # By default kombu waits for ever on a broker that has stopped answering.
 TIMEOUTS = dict.fromkeys(("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout"), 5)
 
@@ -15,8 +18,8 @@ TIMEOUTS = dict.fromkeys(("socket_timeout", "socket_connect_timeout", "read_time
 class Publisher:
     """For one thread at a time."""
 
-    def __init__(self, app: Celery) -> None:
-        self._app = app
+    def __init__(self, app: Celery, **transport_options: Any) -> None:
+        self._app, self._transport_options = app, transport_options
         self._worker: Any = None
         self._producer: Any = None
         self._followed: str | None = None
@@ -34,17 +37,43 @@ class Publisher:
 
     def publish(self, task: str, queue: str, options: Mapping[str, Any], wakes: Sequence[Mapping[str, Any]]) -> None:
         """Send one message for each of `wakes`, which becomes its header. Raises if no broker takes them."""
+        app, target = self._app, self._app.amqp.queues[queue]
+        exchange, routing_key = options.get("exchange"), options.get("routing_key")
+        if not (exchange and routing_key) and target.exchange.type == "direct":
+            exchange, routing_key = "", target.name
+        headers = {"lang": "py", "task": options.get("via", task), "ignore_result": True}
+        headers["timelimit"] = [options.get("time_limit"), options.get("soft_time_limit")]
+        for wake in wakes:
+            self.send(
+                # With None for its keyword arguments, a worker on which this task is still plain cannot run it.
+                ([], None, {}),
+                exchange=target.exchange.name if exchange is None else exchange,
+                routing_key=routing_key or target.routing_key,
+                declare=[target],
+                headers={**headers, "id": str(uuid4()), HEADER: wake},
+                priority=options.get("priority"),
+                serializer=app.conf.task_serializer,
+                delivery_mode=app.conf.task_default_delivery_mode,
+            )
+
+    def send(self, body: Any, **options: Any) -> None:
+        """Takes the arguments of kombu's `Producer.publish`."""
         listening = getattr(getattr(self._worker, "consumer", None), "connection", None)
         if listening and (broker := _address(listening)) != self._followed:
             self._followed = broker
             self._disconnect()
-        for wake in wakes:
-            if self._producer:
-                with suppress(Exception):  # The broker may have closed an idle connection, or gone down since.
-                    self._send(task, queue, options, wake)
-                    continue
-            self._producer = self._app.amqp.Producer(self._connect(), auto_declare=False)
-            self._send(task, queue, options, wake)
+        if self._producer:
+            with suppress(Exception):  # The broker may have closed an idle connection, or gone down since.
+                return self._send(body, options)
+        self._producer = self._app.amqp.Producer(self._connect(), auto_declare=False)
+        return self._send(body, options)
+
+    def _send(self, body: Any, options: Mapping[str, Any]) -> None:
+        try:
+            self._producer.publish(body, **options)
+        except Exception:
+            self._disconnect()
+            raise
 
     def _connect(self) -> Any:
         """Try each broker once. Kombu goes on to the next only between retries, with a pause before each."""
@@ -58,7 +87,8 @@ class Publisher:
     def _connection(self, url: str | None) -> Any:
         connection = self._app.connection_for_write()
         if connection.transport.driver_type in ("redis", "amqp"):
-            connection = self._app.connection_for_write(transport_options={**TIMEOUTS, **connection.transport_options})
+            options = {**TIMEOUTS, **connection.transport_options, **self._transport_options}
+            connection = self._app.connection_for_write(transport_options=options)
         if url:
             connection.switch(url)  # It keeps the list, which for Redis Sentinel names the sentinels.
         return connection
@@ -68,29 +98,26 @@ class Publisher:
         if producer:
             producer.connection.collect()
 
-    def _send(self, task: str, queue_name: str, options: Mapping[str, Any], wake: Mapping[str, Any]) -> None:
-        app = self._app
-        queue = app.amqp.queues[queue_name]
-        exchange, routing_key = options.get("exchange"), options.get("routing_key")
-        if not (exchange and routing_key) and queue.exchange.type == "direct":
-            exchange, routing_key = "", queue.name
-        headers = {"lang": "py", "task": options.get("via", task), "id": str(uuid4()), "ignore_result": True}
-        headers.update({"timelimit": [options.get("time_limit"), options.get("soft_time_limit")], HEADER: wake})
-        try:
-            self._producer.publish(
-                # With None for its keyword arguments, a worker on which this task is still plain cannot run it.
-                ([], None, {}),
-                exchange=queue.exchange.name if exchange is None else exchange,
-                routing_key=routing_key or queue.routing_key,
-                declare=[queue],
-                headers=headers,
-                priority=options.get("priority"),
-                serializer=app.conf.task_serializer,
-                delivery_mode=app.conf.task_default_delivery_mode,
-            )
-        except Exception:
-            self._disconnect()
-            raise
+
+_copying = RLock()  # A pool of threads ends messages in each of them.
+
+
+def send_copy(worker: Any, message: Any, queue: str) -> None:
+    """Put a fresh copy of a message at the end of an AMQP queue, and wait for the broker to confirm it."""
+    # Kombu has unpacked the body already, and RabbitMQ refuses a `user_id` that is not the publisher's.
+    headers = {name: value for name, value in message.headers.items() if name not in (DELIVERIES, "compression")}
+    kept = ("correlation_id", "reply_to", "priority", "delivery_mode", "message_id", "timestamp", "type", "app_id")
+    options = {name: message.properties[name] for name in kept if name in message.properties}
+    options.update(content_type=message.content_type, content_encoding=message.content_encoding, headers=headers)
+    with _copying:
+        _confirming(worker).send(message.body, exchange="", routing_key=queue, timeout=5, confirm_timeout=5, **options)
+
+
+@cache
+def _confirming(worker: Any) -> Publisher:
+    publisher = Publisher(worker.app, confirm_publish=True)
+    publisher.follow(worker)
+    return publisher
 
 
 def _address(connection: Any) -> str:

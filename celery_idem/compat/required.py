@@ -28,7 +28,7 @@ DEFINED = {
     "celery.worker.consumer.consumer:Consumer": "_limit_task",
     "celery.worker.control:Panel.data": "revoke terminate",
     "celery.worker.request:Request": "_announce_cancelled _announce_revoked acknowledge acknowledged "
-    "execute_using_pool on_accepted on_failure on_success on_timeout reject request_dict send_event terminate "
+    "execute_using_pool message on_accepted on_failure on_success on_timeout reject request_dict send_event terminate "
     "time_start worker_pid",
     "celery.worker.state": "active_requests should_terminate task_ready task_reserved",
     "celery.worker.strategy": "hybrid_to_proto2 proto1_to_proto2",

@@ -30,11 +30,16 @@ from django.conf import settings
 from msgspec.structs import replace
 
 from celery_idem import chain, group, idempotent_task
-from celery_idem.model.keys import digest
-from celery_idem.model.record import PENDING, SECOND, Attempt, Failure, Kind, Lane, Member, Phase, Record, encode
+from celery_idem.model.interests import Member
+from celery_idem.model.keys import as_id, digest
+from celery_idem.model.records import dump
+from celery_idem.model.rows import NEVER, PENDING, SECOND, Counts, Lane, Phase
+from celery_idem.model.runs import Attempt, Batch, Task
+from celery_idem.model.specs import Failure, Kind
+from celery_idem.model.stored import encode
 from celery_idem.ops.cli import idem
 from celery_idem.runtime.engine import Engine
-from celery_idem.stores import NEVER, Change, Counts, Part, Write
+from celery_idem.stores import Change, Part, Write
 
 PAGE_MS, REDIS_MS, REPEATS = 300, 20, 7
 POSTGRES = os.environ.get("IDEM_TEST_POSTGRES", "postgres://127.0.0.1:5432/test")
@@ -48,12 +53,16 @@ LANES = [str(Lane(task, queue)) for queue, tasks in QUEUES.items() for task in t
 MIX = {Phase.SUCCEEDED: 850, Phase.READY: 70, Phase.LATER: 30, Phase.BACKOFF: 10, Phase.FAILED: 35, Phase.CANCELLED: 5}
 TRACE = "Traceback (most recent call last):\n" + '  File "shop/tasks.py", line 31, in charge\n    gateway.call()\n' * 6
 ERRORS = [Failure(name, "shop", "the gateway answered 503", "", TRACE) for name in ("GatewayDown", "Timeout")]
-BATCH = digest("batch")
+BATCH = as_id(digest("batch"))
 urlpatterns = []
 
 
 @idempotent_task(name="shop.step")
 def step(order_id, name): ...
+
+
+def id_of(name):
+    return as_id(digest(str(name)))
 
 
 def job(number, lane, phase, now, days):
@@ -62,7 +71,7 @@ def job(number, lane, phase, now, days):
     due = {Phase.READY: now - ago // 1000, Phase.LATER: now + ago, Phase.BACKOFF: now + ago // 100}.get(
         phase, now - ago
     )
-    record = Record(id=digest(str(number)), lane=lane, phase=phase, due=due, run=digest(str(number))[:16])
+    record = Task(id=id_of(number), key=digest("key", str(number)), current=True, lane=lane, phase=phase, due=due)
     record.args, record.names = f'[[{number},{{"currency":"EUR","api_token":"t-{number}"}}],{{}}]', ("order_id", "how")
     record.keep = (180 if phase is Phase.FAILED else 7) * 86400
     if phase in (Phase.SUCCEEDED, Phase.FAILED, Phase.BACKOFF):
@@ -73,7 +82,7 @@ def job(number, lane, phase, now, days):
 
 
 def write(record, counts=Counts()):  # noqa: B008
-    return Write(record.id, "", record.shelf, record.due, "", record.dump(), counts)
+    return Write(record.id, "", record.index, record.due, "", dump(record), counts, record.key)
 
 
 def fill(engine, size):
@@ -92,16 +101,16 @@ def fill(engine, size):
         for number, record in zip(range(lot[0], members), records, strict=False):
             tag = record.state if record.state in tally else PENDING
             tally[tag] += 1
-            member = Member(tag, record.id, record.task, run=record.run, ended=record.due)
+            member = Member(state=tag, run=record.id, task=record.task, ended=record.due)
             parts.append(Part(BATCH, record.id, tag, number, encode(member)))
         engine.store.commit(Change("filled", [write(record) for record in records], parts=parts))
     for first in range(size, size + size // 20, 500):
         mails = [job(n, str(Lane("mail.campaign", "low")), Phase.LATER, now, 1) for n in range(first, first + 500)]
         engine.store.commit(Change("filled", [write(replace(mail, due=now + 8 * 86400 * SECOND)) for mail in mails]))
-    batch = Record(id=BATCH, run=BATCH, lane=str(Lane(Kind.BATCH.task)), kind=Kind.BATCH, size=members, closed=True)
+    batch = Batch(id=BATCH, lane=Kind.BATCH.lane, size=members, reached=members, closed=True)
     batch.phase, batch.due = Phase.PARKED, NEVER + now
     engine.store.commit(Change("filled", [write(batch, Counts(*tally.values()))]))
-    return digest(str(phases.index(Phase.FAILED))), digest(str(phases.index(Phase.READY)))
+    return id_of(phases.index(Phase.FAILED)), id_of(phases.index(Phase.READY))
 
 
 @contextmanager

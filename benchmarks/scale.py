@@ -81,7 +81,7 @@ def costs(store, shrink):
 def idle(store, shrink):
     def commands(rig):
         stats = rig.redis("commandstats")
-        # In an idle store, only a sweep lists the shelves.
+        # In an idle store, only a sweep lists the indexes.
         return [stats.get(f"cmdstat_{name}", {"calls": 0})["calls"] for name in ("evalsha", "hgetall")]
 
     for workers in (1, 50 // shrink) if store == "redis" else ():

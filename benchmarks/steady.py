@@ -20,7 +20,7 @@ from django.core.management import call_command
 
 from celery_idem import Batch, IdempotentTask, RetryPolicy, chain, current_job, find_jobs, group
 from celery_idem.harness import Harness
-from celery_idem.machine import jobs
+from celery_idem.machine import lifecycle
 from celery_idem.runtime.engine import Engine
 from tests.chaos.services import HOST, Postgres, Redis
 
@@ -30,7 +30,7 @@ TTL = 2
 
 app = Celery("steady")
 task = app.task(base=IdempotentTask, ttl=TTL, retry=RetryPolicy(attempts=2, wait=0.01))
-jobs.READABLE = TTL  # A result is otherwise kept for ten minutes, whatever its ttl.
+lifecycle.READABLE = TTL  # A result is otherwise kept for ten minutes, whatever its ttl.
 
 
 @task
@@ -47,7 +47,7 @@ def configure(store, store_port, broker_url):
         settings.configure(INSTALLED_APPS=["celery_idem.django"], DATABASES={"default": database})
         django.setup()
     url = "django" if store == "postgres" else f"redis://{HOST}:{store_port}"
-    app.conf.update(broker_url=broker_url, idem={"store": url, "keep_failed": TTL})
+    app.conf.update(broker_url=broker_url, idem={"store": url, "keep_failed": TTL, "keep_history": TTL})
 
 
 def send_mix(n):
@@ -70,7 +70,10 @@ def remainder(server):
         return {"keys": server.client.dbsize()}
     with server.connect() as connection:
         count = "SELECT COUNT(*) FROM celery_idem_{}".format
-        return {table: connection.execute(count(table)).fetchone()[0] for table in ("job", "part", "hint", "outbox")}
+        return {
+            table: connection.execute(count(table)).fetchone()[0]
+            for table in ("jobs", "parts", "wakeups", "outbox_entries")
+        }
 
 
 def report(done, began, worker, ports):

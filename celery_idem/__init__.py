@@ -31,14 +31,15 @@ if TYPE_CHECKING:
     from .errors import ResultUnavailable as ResultUnavailable
     from .errors import Snooze as Snooze
     from .errors import StoreUnavailable as StoreUnavailable
+    from .errors import Superseded as Superseded
     from .model.keys import PER_CALL as PER_CALL
     from .model.limits import Limit as Limit
-    from .model.record import BatchStatus as BatchStatus
     from .model.retry import RetryPolicy as RetryPolicy
+    from .model.runs import BatchStatus as BatchStatus
 else:
     _MODULES = {
         "errors": "BadArguments Cancelled ConfigError DamagedRecord Deadlock FlowError IdemError InProgress "
-        "JobNotFound KeyConflict OutcomeUnknown ResultUnavailable Snooze StoreUnavailable",
+        "JobNotFound KeyConflict OutcomeUnknown ResultUnavailable Snooze StoreUnavailable Superseded",
         "api.batch": "Batch",
         "api.flows": "chain chord group step",
         "api.events": "Event",
@@ -46,7 +47,7 @@ else:
         "model.keys": "PER_CALL",
         "model.limits": "Limit",
         "api.queries": "find_jobs",
-        "model.record": "BatchStatus",
+        "model.runs": "BatchStatus",
         "model.retry": "RetryPolicy",
         "bridge.task": "IdempotentTask idempotent_task",
         "api.current": "current_job",

@@ -69,6 +69,7 @@ _SETTINGS: dict[str, Check] = {
     "prefix": _text(r"[\w.:-]+", "letters, digits and . : - _"),
     "lease": lambda value, name: to_seconds(value, name, least=2),
     "keep_failed": to_seconds,
+    "keep_history": to_seconds,
     "tasks": _tasks,
 }
 
@@ -80,6 +81,7 @@ class Settings:
     prefix: str = "idem"
     lease: float = 30
     keep_failed: float = 180 * 86400
+    keep_history: float = 86400
     tasks: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     @classmethod

@@ -39,6 +39,10 @@ class Cancelled(IdemError):
     """The job was revoked."""
 
 
+class Superseded(IdemError):
+    """A later run has taken this run's key, so this one can no longer change."""
+
+
 class OutcomeUnknown(IdemError):
     """The body was interrupted, and a person must decide whether it had its effect."""
 

@@ -7,7 +7,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from .errors import StoreUnavailable
-from .model.record import ENDED, SECOND, STATES, Phase, Shelf
+from .model.rows import ENDED, SECOND, STATES, Index, Phase
 from .ops.overview import Overview, lane_of
 from .runtime.background import log
 from .runtime.engine import Engine
@@ -56,17 +56,17 @@ def _samples(overview: Overview) -> Iterator[tuple[str, tuple[str, ...], float]]
     """Those with equal names and labels are to be added up."""
     yield "up", (), 1
     kept = [phase for phase in STATES if phase not in (Phase.SUCCEEDED, Phase.CANCELLED)]
-    for shelf, count in overview.count(overview.on(*kept), 0, None).items():
-        yield "jobs", (*lane_of(shelf)[:2], STATES[shelf.phase]), count.number
-        if shelf.phase is Phase.FAILED:
-            yield "failed_jobs", (lane_of(shelf).task, shelf.error), count.number
-    for shelf, count in overview.count(overview.on(*ENDED), overview.now - RECENT * SECOND, None).items():
-        yield "recent_jobs", (*lane_of(shelf)[:2], STATES[shelf.phase]), count.number
-    lanes: dict[tuple[str, str], list[Shelf]] = {}
-    for shelf in overview.firsts:
-        lanes.setdefault(lane_of(shelf)[:2], []).append(shelf)
-    for lane, shelves in lanes.items():
-        yield "oldest_waiting_seconds", lane, overview.waited(shelves)
+    for index, count in overview.count(overview.on(*kept), 0, None).items():
+        yield "jobs", (*lane_of(index)[:2], STATES[index.phase]), count.number
+        if index.phase is Phase.FAILED:
+            yield "failed_jobs", (lane_of(index).task, index.error), count.number
+    for index, count in overview.count(overview.on(*ENDED), overview.now - RECENT * SECOND, None).items():
+        yield "recent_jobs", (*lane_of(index)[:2], STATES[index.phase]), count.number
+    lanes: dict[tuple[str, str], list[Index]] = {}
+    for index in overview.firsts:
+        lanes.setdefault(lane_of(index)[:2], []).append(index)
+    for lane, indexes in lanes.items():
+        yield "oldest_waiting_seconds", lane, overview.waited(indexes)
         # Zeros, so that a series does not vanish when its last job moves on.
         yield from (("jobs", (*lane, STATES[phase]), 0) for phase in kept)
     for task in {task for task, _ in lanes}.union(overview.paused):

@@ -88,7 +88,7 @@ def site(store_name, tmp_path, monkeypatch):
     alias = store_name if store_name in SQL else beside_redis
     migrate(alias)
     with connections[alias].cursor() as cursor:
-        for table in ("job", "part", "hint", "outbox"):
+        for table in ("jobs", "parts", "wakeups", "outbox_entries"):
             cursor.execute(f"DELETE FROM celery_idem_{table}")
     monkeypatch.setenv("IDEM_TEST_FOLDER", str(tmp_path))
     site = Site(store_name, alias, tmp_path)

@@ -9,8 +9,10 @@ import pytest
 
 from .support.site import ROOT
 
-# A module belongs to the first layer that names it or its package, and otherwise to the last.
-LAYERS = ["errors signals model conf stores", "machine", "compat", "beat runtime api"]
+# A module belongs to the layer that names it or its package. The last has the documented import paths that only
+# gather names from the others.
+LAYERS = ["errors signals", "model", "conf", "stores", "machine", "compat", "runtime", "api", "bridge beat", "ops"]
+LAYERS += ["django", "testing", "harness prometheus"]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "celery_idem").rglob("*.py")
@@ -43,12 +45,19 @@ OWN = {module: set(imports(module)) & FILES.keys() for module in FILES}
 
 
 def test_no_module_imports_a_later_layer():
-    assert [
-        (module, other)
-        for module in OWN
-        for other in OWN[module]
-        if layer(other) > layer(module) and module != "celery_idem.machine.tries"
-    ] == []
+    assert [(module, other) for module in OWN for other in OWN[module] if layer(other) > layer(module)] == []
+
+
+def test_every_module_has_a_layer():
+    assert [module for module in FILES if layer(module) == len(LAYERS)] == ["celery_idem"]
+
+
+def test_only_the_way_to_the_django_app_is_imported_by_name():
+    """Those imports would slip past the test of the layers."""
+    assert {module for module, path in FILES.items() if "import_module(" in path.read_text()} == {
+        "celery_idem",
+        "celery_idem.runtime.engine",
+    }
 
 
 def test_there_is_no_cycle():

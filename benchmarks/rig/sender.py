@@ -142,6 +142,8 @@ def fill_batch(count):
 
 def fill_finished(count):
     """Copies of a finished job's row: running a million would only take longer."""
+    from uuid import uuid4
+
     from msgspec.structs import replace
 
     from celery_idem.runtime.engine import Engine
@@ -150,9 +152,9 @@ def fill_finished(count):
     store, job = Engine.of(s.app).store, delay(numbers(1).start)
     job.get(10)
     row = store.read([job.id])[job.id]
-    write = Write("", "", row.shelf, row.due, "", row.data)
+    write = Write("", "", row.index, row.due, "", row.data)
     for first in range(0, count, 1000):
-        copies = [replace(write, id=os.urandom(16).hex(), due=row.due - n) for n in range(first, first + 1000)]
+        copies = [replace(write, id=str(uuid4()), key=uuid4().hex, due=row.due - n) for n in range(first, first + 1000)]
         store.commit(Change("filled", copies))
 
 

@@ -4,25 +4,27 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import IdemError
-from ..machine.txn import Txn
-from ..machine.waiters import ancestors
+from ..machine.batch import Feed
+from ..machine.interests import ancestors
+from ..machine.transaction import Transaction
 from ..model.keys import digest
-from ..model.record import Kind, Order, Record
+from ..model.runs import Run
+from ..model.specs import Kind
 from ..runtime.current import running
-from ..runtime.execution import Run
+from ..runtime.execution import Execution
 from .batch import OpenBatch
 from .job import Job
 
 
 class CurrentJob(Job[Any]):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Execution) -> None:
         job = run.job
         super().__init__(run.engine, job.id, job)
         self._job = job
         self.attempt = job.attempts + 1
-        self.idempotency_key = digest(job.id, job.effect or job.run)
+        self.idempotency_key = digest(job.key, job.effect or job.seed)
 
-    def _read(self) -> Record:
+    def _read(self) -> Run:
         # The record of an atomic direct call is still in its caller's transaction.
         return self._engine.read(self._id) or self._job
 
@@ -30,12 +32,12 @@ class CurrentJob(Job[Any]):
     def batch(self) -> OpenBatch | None:
         """The batch that this job, or the flow that it is in, is a member of."""
 
-        def nearest(tx: Txn) -> str | None:
-            above = ancestors(tx, tx.get(self._job.id) or self._job, open_only=True)
+        def nearest(tx: Transaction) -> str | None:
+            above = ancestors(tx, tx.get(self._job.id, Run) or self._job, open_only=True)
             return next((flow.id for flow in above if flow.kind is Kind.BATCH), None)
 
         id = self._engine.transact(nearest).value
-        return OpenBatch(self._engine, Order(id=id)) if id else None
+        return OpenBatch(self._engine, Feed(batch=id)) if id else None
 
 
 def current_job() -> CurrentJob:

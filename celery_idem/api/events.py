@@ -48,9 +48,8 @@ class Event:
         if plain := [name for name, task in tasks.items() if not is_idempotent(task)]:
             raise TypeError(f"{plain[0]} subscribes to {self.name}, so it must be an @idempotent_task")
         compiler = Compiler(engine, numbering())
-        orders = [compiler.order(task.si(*args, **kwargs)) for task in tasks.values()]
-        receipt = send(engine, orders)
-        return [receipt.job(engine, order) for order in orders]
+        specs = [compiler.spec(task.si(*args, **kwargs)) for task in tasks.values()]
+        return [Job.of(engine, spec, receipt) for spec, receipt in zip(specs, send(engine, specs), strict=True)]
 
 
 def import_task_modules(app: Celery) -> None:

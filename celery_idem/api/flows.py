@@ -1,4 +1,4 @@
-"""`chain`, `group`, `chord` and `step`: describes a flow, and compiles it into one order."""
+"""`chain`, `group`, `chord` and `step`: describes a flow, and compiles it into one spec."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,8 @@ from celery.exceptions import NotRegistered
 from ..errors import BadArguments
 from ..model import codec
 from ..model.keys import chosen_key, digest
-from ..model.record import DEFAULT_TTL, FOREVER, Kind, Lane, Order
+from ..model.rows import FOREVER
+from ..model.specs import DEFAULT_TTL, JobSpec, Kind
 from ..runtime.calls import Numbering, add_headers, always_new, set_timing
 from ..runtime.current import Calls, numbering
 from ..runtime.engine import Engine
@@ -74,8 +75,8 @@ class Flow:
         self, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, options: dict[str, Any], here: bool
     ) -> Job[Any]:
         engine = Engine.of(app_of(self))
-        order = Compiler(engine, numbering()).order(self.set(**options), Given(tuple(args or ()), kwargs or {}))
-        return send(engine, [order], here).job(engine, order)
+        spec = Compiler(engine, numbering()).spec(self.set(**options), Given(tuple(args or ()), kwargs or {}))
+        return Job.of(engine, spec, *send(engine, [spec], here))
 
 
 Node = Flow | Step | dict[str, Any]  # Celery's signatures and canvases are dicts.
@@ -150,16 +151,16 @@ class Compiler:
         self._engine, self._number = engine, number
         self._anew = number if repeatable else always_new
 
-    def order(self, node: Any, given: Given = NOTHING) -> Order:
-        order = self._compile(node, given, {}, 0)
-        if order.steps and (size := weight(order)) > codec.LARGEST:
+    def spec(self, node: Any, given: Given = NOTHING) -> JobSpec:
+        spec = self._compile(node, given, {}, 0)
+        if spec.steps and (size := weight(spec)) > codec.LARGEST:
             raise BadArguments(f"This flow takes {size:,} bytes, above the limit of 16 MiB. Use a Batch.")
-        return order
+        return spec
 
-    def hooks(self, **signatures: Any) -> dict[str, Order] | None:
-        return {name: self.order(node, RESULT) for name, node in signatures.items() if node is not None} or None
+    def callbacks(self, **signatures: Any) -> dict[str, JobSpec] | None:
+        return {name: self.spec(node, RESULT) for name, node in signatures.items() if node is not None} or None
 
-    def _compile(self, node: Any, given: Given, options: Mapping[str, Any], depth: int) -> Order:
+    def _compile(self, node: Any, given: Given, options: Mapping[str, Any], depth: int) -> JobSpec:
         if isinstance(node, dict):
             node = self._from_celery(node)
         if isinstance(node, Flow):
@@ -185,20 +186,20 @@ class Compiler:
         options = {key: value for key, value in node.options.items() if key != "task_id"}
         return replace(flow, options=options, immutable=bool(node.immutable), args=tuple(node.args))
 
-    def _task(self, sig: Any, given: Given, options: Mapping[str, Any]) -> Order:
+    def _task(self, sig: Any, given: Given, options: Mapping[str, Any]) -> JobSpec:
         try:
-            plan = self._engine.plans[sig["task"]]
+            config = self._engine.configs[sig["task"]]
         except NotRegistered:
             raise NotIdempotent(
                 f"{sig['task']} is not an idempotent task here. Give it @idempotent_task, and import it."
             ) from None
         args, kwargs = (*given.args, *sig["args"]), {**sig["kwargs"], **given.kwargs}
         options = {**options, **sig["options"]}
-        order = plan.order(args, kwargs, options, self._number, given.result)
-        add_headers(order, args, kwargs, options)
-        return order
+        spec = config.spec(args, kwargs, options, self._number, given.result)
+        add_headers(spec, args, kwargs, options)
+        return spec
 
-    def _flow(self, flow: Flow, given: Given, options: Mapping[str, Any], depth: int) -> Order:
+    def _flow(self, flow: Flow, given: Given, options: Mapping[str, Any], depth: int) -> JobSpec:
         if unusable := [key for key in (*_NATIVE, "task_id") if options.get(key)]:
             raise NotIdempotent(f"A flow does not take {unusable[0]}=. Use a step, on_failure= or idempotency_key=.")
         given = replace(given, args=(*given.args, *flow.args))
@@ -215,28 +216,28 @@ class Compiler:
             else compiler._compile(node, given, each, depth)
             for position, node in enumerate(flow.members)
         )
-        order = Order(kind=flow.kind, lane=str(Lane(flow.kind.task)), steps=steps)
-        order.id = digest(flow.kind.value, *(step.id + step.fingerprint for step in steps))
+        spec = JobSpec(kind=flow.kind, lane=flow.kind.lane, steps=steps)
+        spec.key = digest(flow.kind.value, *(step.key + step.fingerprint for step in steps))
         ttls = [step.ttl for step in steps if step.ttl or chosen is None]
-        order.ttl = min((ttl for ttl in ttls if ttl != FOREVER), default=FOREVER if ttls else DEFAULT_TTL)
+        spec.ttl = min((ttl for ttl in ttls if ttl != FOREVER), default=FOREVER if ttls else DEFAULT_TTL)
         if chosen is not None:
-            order.id, order.fingerprint = digest("flow", key), order.id
-        elif order.ttl == 0:
-            order.id = digest(order.id, self._anew(order.id))  # A step that runs after every change makes a send new.
-        order.partial = any(step.partial for step in (steps[:1] if flow.kind is Kind.CHAIN else steps))
+            spec.key, spec.fingerprint = digest("flow", key), spec.key
+        elif spec.ttl == 0:
+            spec.key = digest(spec.key, self._anew(spec.key))  # A step that runs after every change makes a send new.
+        spec.partial = any(step.partial for step in (steps[:1] if flow.kind is Kind.CHAIN else steps))
         if flow.kind is Kind.CHAIN and not steps:
-            order.partial = given.result  # It passes that result on.
-        order.hooks = self.hooks(on_failure=flow.on_failure)
-        set_timing(order, {key: options.get(key) for key in _FOR_THE_WHOLE}, self._engine.app)
-        return order
+            spec.partial = given.result  # It passes that result on.
+        spec.callbacks = self.callbacks(on_failure=flow.on_failure)
+        set_timing(spec, {key: options.get(key) for key in _FOR_THE_WHOLE}, self._engine.app)
+        return spec
 
-    def _step(self, node: Any, given: Given, options: Mapping[str, Any], depth: int) -> Order:
+    def _step(self, node: Any, given: Given, options: Mapping[str, Any], depth: int) -> JobSpec:
         if not isinstance(node, Step):
             return self._compile(node, given, options, depth)
-        order = self._compile(node.signature, given, options, depth)
-        if order.kind is not Kind.TASK:
+        spec = self._compile(node.signature, given, options, depth)
+        if spec.kind is not Kind.TASK:
             raise TypeError("step() takes one task's signature. Give each step of the inner flow its own undo.")
-        order.undo = self._compile(node.undo, RESULT, {}, depth)
-        if order.undo.kind is not Kind.TASK:
+        spec.undo = self._compile(node.undo, RESULT, {}, depth)
+        if spec.undo.kind is not Kind.TASK:
             raise TypeError("undo= takes one task's signature, not a flow")
-        return order
+        return spec

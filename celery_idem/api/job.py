@@ -1,9 +1,10 @@
-"""`Job`: a handle on a stored job or flow, which stands in for Celery's AsyncResult."""
+"""`Job`: a handle on one run of a job or flow, which stands in for Celery's AsyncResult."""
 
-import re
 from collections.abc import Callable, Iterator
-from datetime import timedelta
-from functools import cached_property
+from contextlib import suppress
+from copy import copy
+from datetime import datetime, timedelta, timezone
+from functools import cached_property, partial
 from time import monotonic
 from typing import Any, Generic, TypeVar
 from uuid import UUID
@@ -14,29 +15,34 @@ from celery.result import assert_will_not_block
 from vine import promise
 
 from ..errors import JobNotFound
-from ..machine import actions
-from ..machine.txn import TAGS, Moved, Txn, list_parts, unstash
+from ..machine import actions, single
+from ..machine.members import error_of
+from ..machine.transaction import Transaction, list_parts
 from ..model import codec
-from ..model.keys import stored_id
-from ..model.record import (
+from ..model.housekeeping import Alias
+from ..model.interests import Member, load_member
+from ..model.keys import message_key
+from ..model.records import load_run
+from ..model.rows import (
     ENDED,
     ENDINGS,
     FAILURE,
+    MEMBER_STATES,
     PENDING,
     RETRY,
+    SECOND,
     STARTED,
     STATES,
-    BatchStatus,
-    Kind,
-    Member,
-    Order,
+    SUCCESS,
+    Lane,
     Phase,
-    Record,
     check_state,
-    load_member,
 )
+from ..model.runs import Batch, BatchStatus, Flow, Group, Record, Relay, Run, Task
+from ..model.specs import JobSpec, Kind
 from ..runtime.eager import eagerly
 from ..runtime.engine import Engine
+from ..runtime.sending import Receipt
 
 R = TypeVar("R")
 PAGE = 200
@@ -46,7 +52,6 @@ class Job(Generic[R]):
     """State and result are read from the store on each use."""
 
     duplicate = False  # The call that returned this was merged into a job that existed.
-    parent: Any = None
     children = None
     supports_native_join = False
 
@@ -54,12 +59,12 @@ class Job(Generic[R]):
         self,
         engine: Engine,
         id: str,
-        seen: Record | None = None,
-        sent: Order | None = None,
+        seen: Run | None = None,
+        sent: JobSpec | None = None,
         in_outbox: Callable[[], bool] | None = None,
     ) -> None:
         self.id = id
-        self._engine, self._id = engine, stored_id(id)
+        self._engine, self._id = engine, id
         self._seen, self._sent, self._in_outbox = seen, sent, in_outbox
 
     def __repr__(self) -> str:
@@ -77,28 +82,32 @@ class Job(Generic[R]):
     def __reduce__(self) -> tuple[Any, ...]:
         return get_job, (self.id,)
 
-    def _read(self) -> Record:
+    @staticmethod
+    def of(engine: Engine, spec: JobSpec, receipt: Receipt) -> "Job[Any]":
+        """The handle for a call that has been sent."""
+        job: Job[Any] = Job(engine, receipt.id, sent=spec, in_outbox=receipt.in_outbox)
+        job.duplicate = receipt.merged
+        return job
+
+    def _read(self) -> Run:
         if self._in_outbox and self._sent:
             if self._in_outbox():
-                sent = self._sent
-                return Record(sent.args, id=sent.id, lane=sent.lane, kind=sent.kind, size=len(sent.steps))
+                return _unsent(self._sent)
             self._in_outbox = None
-        record = self._engine.read(self._id)
-        if not record or record.phase not in STATES:
+        if not (record := self._engine.transact(partial(find, id=self._id)).value):
             raise JobNotFound(f"There is no job {self.id}: it was never sent, was rolled back, or is forgotten")
-        self._seen = record
+        self._seen, self._id = record, record.id
         return record
 
     @property
-    def snapshot(self) -> Record:
+    def snapshot(self) -> Run:
         """The record as it was last read. Its fields are not part of the public interface."""
         return self._seen or self._read()
 
-    def _subject(self, record: Record) -> Record:
+    def _subject(self, record: Run) -> Run:
         """The job itself, where this handle has the id of a Celery message that waits for it."""
-        if record.kind is Kind.RELAY and record.run:
-            part = self._engine.store.parts(record.run, ["0"]).get("0")
-            return (part and self._engine.read(load_member(part.data).job)) or record
+        if isinstance(record, Relay) and (part := self._engine.store.parts(record.id, [single.SLOT]).get(single.SLOT)):
+            return self._engine.read(load_member(part.data).run) or record
         return record
 
     @property
@@ -116,10 +125,7 @@ class Job(Generic[R]):
     @cached_property
     def _call(self) -> tuple[list[Any], dict[str, Any]]:
         record = self._subject(self.snapshot)
-        if not record.args or record.task == record.kind.task:
-            return [], {}
-        args, kwargs = self._engine.decode(unstash(self._engine.store, record, "args"))
-        return args, kwargs
+        return self._engine.call_of(record) if isinstance(record, Task) and record.args else ([], {})
 
     @property
     def args(self) -> list[Any]:
@@ -130,9 +136,38 @@ class Job(Generic[R]):
         return self._call[1]
 
     @property
+    def sent_at(self) -> datetime | None:
+        """When the store accepted it. None while it waits for its transaction."""
+        return _moment(self._read().sent_at)
+
+    @property
+    def started_at(self) -> datetime | None:
+        """When its first attempt began."""
+        return _moment(self._subject(self._read()).started)
+
+    @property
+    def ended_at(self) -> datetime | None:
+        record = self._read()
+        return _moment(record.due) if record.ended else None
+
+    @cached_property
+    def parent(self) -> "Job[Any] | None":
+        """The job or flow that sent it."""
+        return self._related(self.snapshot.parent)
+
+    @property
+    def undo(self) -> "Job[Any] | None":
+        """The job that undoes it, once its chain has sent one."""
+        record = self._subject(self._read())
+        return self._related(record.undo) if isinstance(record, Task) else None
+
+    def _related(self, id: str) -> "Job[Any] | None":
+        return Job(self._engine, id) if id else None
+
+    @property
     def state(self) -> str:
         record = self._read()
-        if record.kind is Kind.RELAY and record.phase not in ENDED:
+        if isinstance(record, Relay) and record.phase not in ENDED:
             subject = self._subject(record)
             return STARTED if subject.phase in ENDED else subject.state
         return record.state
@@ -141,7 +176,7 @@ class Job(Generic[R]):
     def status(self) -> BatchStatus | Any:
         """A flow's progress, in one read whatever its size. For a task it is the state, as on AsyncResult."""
         record = self._read()
-        return record.status if record.kind is not Kind.RELAY and record.task == record.kind.task else self.state
+        return record.status if isinstance(record, Flow) else self.state
 
     def ready(self) -> bool:
         return self._read().phase in ENDED
@@ -155,16 +190,13 @@ class Job(Generic[R]):
     @property
     def result(self) -> Any:
         """The value after a success, the exception after a failure or between retries, and otherwise None."""
-        try:
-            return self._outcome(self._read())
-        except Moved:
-            return self._outcome(self._read())
+        return self._outcome(self._read())
 
     info = result
 
-    def _outcome(self, record: Record) -> Any:
+    def _outcome(self, record: Run) -> Any:
         if record.phase is Phase.SUCCEEDED:
-            return self._engine.decode(unstash(self._engine.store, record, "result"))
+            return self._engine.decode(record.result)
         return codec.load_error(record.error) if record.error and record.state not in (PENDING, STARTED) else None
 
     @property
@@ -217,21 +249,21 @@ class Job(Generic[R]):
         check_state(state)
         return self._members(self._read(), state)
 
-    def _members(self, flow: Record, state: str | None) -> Iterator["Job[Any]"]:
-        tags = TAGS if state is None else [state if state in ENDINGS else PENDING]
+    def _members(self, flow: Run, state: str | None) -> Iterator["Job[Any]"]:
+        tags = MEMBER_STATES if state is None else [state if state in ENDINGS else PENDING]
         store, after = self._engine.store, -1
-        while flow.run and (parts := list_parts(store, flow, tags, after, PAGE)):
+        while flow.has_members and (parts := list_parts(store, flow.id, tags, after, PAGE)):
             after = parts[-1].position
             found = [load_member(part.data) for part in parts]
             rows = store.read([member.awaited for member in found])
             for member in found:
                 row = rows.get(member.awaited)
-                job = _Member(self._engine, member, Record.load(row) if row else None)
+                job = _Member(self._engine, member, load_run(row) if row else None)
                 if state is None or state in ENDINGS or job.snapshot.state == state:
                     yield job
 
     def retry(self) -> bool:
-        """Run a failed or cancelled job again, or a waiting one now. A flow resumes where it failed."""
+        """Run a failed or revoked job again, or a waiting one now. A flow resumes. Raises Superseded on an old run."""
         return self._act(actions.retry)
 
     def revoke(self, terminate: bool = False, signal: str | None = None, **ignored: Any) -> bool:
@@ -250,10 +282,9 @@ class Job(Generic[R]):
         """Delete the job, so that its key can run again. Raises InProgress while it runs."""
         return self._act(actions.forget)
 
-    def _act(self, action: Callable[[Txn, Record], bool]) -> bool:
-        def decide(tx: Txn) -> bool:
-            job = tx.get(self._id)
-            if not job or job.phase not in STATES:
+    def _act(self, action: Callable[[Transaction, Run], bool]) -> bool:
+        def decide(tx: Transaction) -> bool:
+            if not (job := find(tx, self._id)):
                 raise JobNotFound(f"There is no job {self.id}, or the transaction that sends it is still open")
             return action(tx, job)
 
@@ -262,39 +293,62 @@ class Job(Generic[R]):
 
 
 class _Member(Job[Any]):
-    """A member as its flow remembers it, even if its own record has since been pruned or run again.
+    """A member as its flow remembers it, even if its own run has since been pruned.
 
-    One that opened batches has the state of the tail that awaits them, and that is what is retried or revoked.
+    One that opened batches has the state of the wait for them, and that is what is retried or revoked.
     """
 
-    def __init__(self, engine: Engine, member: Member, record: Record | None) -> None:
+    def __init__(self, engine: Engine, member: Member, record: Run | None) -> None:
         self._member = member
-        super().__init__(engine, member.job, self._as_remembered(record))
+        super().__init__(engine, member.run, remembered(member, record))
         self._id = member.awaited
 
-    def _subject(self, record: Record) -> Record:
-        return (self._engine.read(self._member.job) if self._member.tail else None) or record
+    def _subject(self, record: Run) -> Run:
+        return (self._engine.read(self._member.run) if self._member.batch_wait else None) or record
 
-    def _as_remembered(self, record: Record | None) -> Record:
-        member = self._member
-        if record and (member.state == PENDING or member.tail or record.run == member.run):
-            return record
-        kept = member.stand_in(record)
-        kept.result, kept.error = member.result, member.error
-        if record:
-            kept.args, kept.names, kept.run = record.args, record.names, record.run
-        return kept
+    def _read(self) -> Run:
+        return remembered(self._member, self._engine.read(self._id))
 
-    def _read(self) -> Record:
-        return self._as_remembered(self._engine.read(self._id))
+
+def remembered(member: Member, own: Run | None) -> Run:
+    """A member's own run, or else one made from its flow's copy: if the run is gone, or the flow left it unfinished."""
+    own = own if own and own.phase in STATES else None
+    if own and (member.state == PENDING or member.ended):
+        return own
+    kept = copy(own) if own else Task(id=member.run, lane=str(Lane(member.task)), undo=member.undo)
+    kept.phase, kept.due = ENDINGS.get(member.state, Phase.READY), member.ended
+    kept.result, kept.error = member.result, None if member.state in (PENDING, SUCCESS) else error_of(member)
+    return kept
+
+
+def _unsent(spec: JobSpec) -> Run:
+    if spec.kind is Kind.TASK:
+        return Task(id=spec.id, lane=spec.lane, parent=spec.parent, args=spec.args)
+    if spec.kind is Kind.RELAY:
+        return _unsent(spec.steps[0])
+    return (Batch if spec.kind is Kind.BATCH else Group)(
+        id=spec.id, lane=spec.lane, parent=spec.parent, size=len(spec.steps)
+    )
+
+
+def _moment(time: int) -> datetime | None:
+    return datetime.fromtimestamp(time / SECOND, timezone.utc) if time else None
+
+
+def find(tx: Transaction, id: str) -> Run | None:
+    """The run behind an id: its own, one that was handed out in a transaction, or that of a Celery message."""
+    record = None
+    with suppress(ValueError):
+        record = tx.get(str(UUID(id)), Record)
+    if isinstance(record, Alias):
+        record = tx.get(record.run, Run)
+    record = record or tx.holder(message_key(id))
+    return record if isinstance(record, Run) and record.phase in STATES else None
 
 
 def get_job(id: str | UUID, app: Celery | None = None) -> Job[Any]:
     """The job with this id. Raises JobNotFound if there is none."""
-    engine, id = Engine.of(app), str(id)
-    # A UUIDField gives a job's own id back with dashes, which is how the id of a Celery message looks.
-    if re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", id) and engine.read(bare := id.replace("-", "")):
-        id = bare
-    job: Job[Any] = Job(engine, id)
-    job._read()
+    job: Job[Any] = Job(Engine.of(app), str(id))
+    if not isinstance(record := job._read(), Relay):  # Its sender knows a relay by its message's id.
+        job.id = record.id
     return job

@@ -33,7 +33,7 @@ class Upkeep(bootsteps.StartStopStep):  # type: ignore[misc]
         engine.waker.publisher.follow(worker)
         for name, task in worker.app.tasks.items():
             if is_idempotent(task):
-                engine.plans[name]
+                engine.configs[name]
         try:
             engine.verify()
         except StoreUnavailable as error:

@@ -11,14 +11,14 @@ from kombu.utils.functional import LRUCache
 
 from ..compat import internals
 from ..compat.publishing import HEADER
-from ..machine.runs import CRASHES
+from ..machine.attempts import CRASHES
 from ..model.keys import nonce
-from ..model.record import Lane
+from ..model.rows import Lane
 from ..runtime import forks
 from ..runtime.background import log
 from ..runtime.engine import Engine
 from ..runtime.leases import Lease, is_alive
-from ..runtime.monitoring import Events, announce, are_enabled, clear_result
+from ..runtime.monitoring import Events, announce, are_enabled
 from ..runtime.recovery import recover
 from ..runtime.slices import SHAREABLE, Slice
 from . import native
@@ -38,7 +38,7 @@ class Receiver(internals.Traced):
 
     def idem_routing(self) -> dict[str, Any]:
         """Where `send_task` sends a message for a task that it knows."""
-        return dict(Engine.of(self.app).plans[self.name].routing)
+        return dict(Engine.of(self.app).configs[self.name].routing)
 
     def idem_receive(self, id: str, args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
         """Runs in the pool, once for each message."""
@@ -58,11 +58,6 @@ class Receiver(internals.Traced):
 
     def idem_tracer(self, id: str, args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
         """Celery's own tracer, for one job. A result backend that is down must not end the slice."""
-        try:
-            if not request.get("ignore_result", self.ignore_result):
-                clear_result(self.backend, id)
-        except Exception as error:
-            log.warning("Cannot clear the earlier result of %s[%s]: %r", self.name, id, error)
         try:
             return self.celery_tracer(id, args, kwargs, request)
         except Exception as error:

@@ -16,18 +16,21 @@ from celery.utils.functional import maybe_list
 
 from .. import beat
 from ..api.flows import Compiler, NotIdempotent
-from ..api.job import Job
+from ..api.job import Job, find
 from ..compat import internals
 from ..errors import BadArguments, DamagedRecord, IdemError, KeyConflict, StoreUnavailable
-from ..machine import jobs
-from ..machine.txn import Txn
+from ..machine import lifecycle, values
+from ..machine.transaction import Transaction
 from ..model import codec
-from ..model.keys import digest, nonce, stored_id
-from ..model.record import DEFAULT_TTL, SECOND, Failure, Kind, Lane, Order, Phase
-from ..runtime.calls import Plan, add_headers
+from ..model.housekeeping import RevokedId
+from ..model.keys import as_id, digest, message_key, nonce
+from ..model.rows import SECOND, Lane, Phase
+from ..model.runs import Replaced
+from ..model.specs import DEFAULT_TTL, Failure, JobSpec, Kind
+from ..runtime.calls import TaskConfig, add_headers
 from ..runtime.current import numbering, running
 from ..runtime.engine import Engine
-from ..runtime.execution import Replaced
+from ..runtime.execution import Replacing
 from ..runtime.sending import send
 
 ALIAS = "celery_idem_message"  # The header that gives a job the id of the message that made it.
@@ -66,60 +69,62 @@ def adopt(
     error: Exception | None = None,
 ) -> Job[Any]:
     """Send a job and its relay. If the message was `delivered`, no sender is left to raise an error to."""
-    plan = engine.plans[name]
-    request = _request(plan, options)
+    config = engine.configs[name]
+    request = _request(config, options)
     id = request["id"]
     message = digest(id, name, str(request.get("replaced_task_nesting") or 0))
     passed_on = delivered or bool(options.get("parent_id"))  # By the broker or by the step before, perhaps twice.
     # A job that is tried again gives its canvases new ids, so its calls are numbered like any other.
     number = (lambda call: message + call) if options.get("task_id") and not running.get() else numbering()
     try:
-        order = _refused(plan, message, args, kwargs, error) if error else plan.order(args, kwargs, options, number)
+        spec = _refused(config, message, args, kwargs, error) if error else config.spec(args, kwargs, options, number)
     except BadArguments as bad:
         if not passed_on:
             raise
-        order = _refused(plan, message, args, kwargs, bad)
+        spec = _refused(config, message, args, kwargs, bad)
     headers = {**(options.get("headers") or {}), ALIAS: id}
     if delivered:
-        order.headers = codec.dumps(headers, what="The headers")
+        spec.headers = codec.dumps(headers, what="The headers")
     else:
-        add_headers(order, args, kwargs, {**options, "headers": headers})
-        if isinstance(plan.task.backend, RPCBackend) and not request["ignore_result"]:
+        add_headers(spec, args, kwargs, {**options, "headers": headers})
+        if isinstance(config.task.backend, RPCBackend) and not request["ignore_result"]:
             with engine.app.producer_or_acquire(options.get("producer")) as producer:
-                plan.task.backend.on_task_call(producer, id)  # Declares the queue for the reply.
-    if passed_on and engine.read(digest("revoked", id)):
-        order = Order(order.args, order.names, order.headers, id=message, lane=order.lane, expires_at=1)
+                config.task.backend.on_task_call(producer, id)  # Declares the queue for the reply.
+    if passed_on and engine.transact(lambda tx: tx.peek(digest("revoked", id), RevokedId)).value:
+        spec = JobSpec(
+            key=message, lane=spec.lane, args=spec.args, names=spec.names, headers=spec.headers, expires_at=1
+        )
 
-    lane = Lane.parse(order.lane)
+    lane = Lane.parse(spec.lane)
     routing = {key: value for key, value in lane.options.items() if "time_limit" not in key}
-    relay = Order(id=stored_id(id), kind=Kind.RELAY, steps=(order,), ttl=order.ttl, fingerprint=message + order.id)
-    relay.lane, relay.headers = str(Lane(Kind.RELAY.task, lane.queue, {**routing, "via": name})), order.headers
-    relay.args = codec.dumps(request, options.get("serializer") or plan.task.serializer, f"The canvas of {name}")
+    relay = JobSpec(key=message_key(id), kind=Kind.RELAY, steps=(spec,), ttl=spec.ttl, fingerprint=message + spec.key)
+    relay.lane, relay.headers = str(Lane(Kind.RELAY.task, lane.queue, {**routing, "via": name})), spec.headers
+    relay.args = codec.dumps(request, options.get("serializer") or config.task.serializer, f"The canvas of {name}")
     if passed_on and any(request.get(key) for key in ("callbacks", "errbacks", "chain", "chord")):
         relay.ttl = DEFAULT_TTL  # However soon its job is forgotten, a second copy must not fork the canvas.
     if passed_on and relay.ttl:
-        relay.stamp = digest(message, order.id)[:16]
+        relay.id = as_id(digest(message, spec.key))
     # One id can stand for other work: after `self.replace()`, or when a sender reuses it.
-    if options.get("task_id") and (found := engine.read(relay.id)):
+    if options.get("task_id") and (found := engine.transact(lambda tx: tx.holder(relay.key)).value):
         if found.fingerprint != relay.fingerprint:
-            relay.id = digest(relay.fingerprint)
+            relay.key = digest(relay.fingerprint)
         if not relay.ttl and found.phase is not Phase.SUCCEEDED:
-            relay.id = digest(nonce())  # Merged into that relay, the call would not cause one more run.
+            relay.key = digest(nonce())  # Merged into that relay, the call would not cause one more run.
     try:
-        receipt = send(engine, [relay], here)
+        [receipt] = send(engine, [relay], here)
     except (KeyConflict, DamagedRecord):
-        relay.id = digest(relay.fingerprint)
-        receipt = send(engine, [relay], here)
-    job = receipt.job(engine, relay)
+        relay.key = digest(relay.fingerprint)
+        [receipt] = send(engine, [relay], here)
+    job = Job.of(engine, relay, receipt)
     job.id = id
     return job
 
 
-def _request(plan: Plan, options: Mapping[str, Any]) -> dict[str, Any]:
+def _request(config: TaskConfig, options: Mapping[str, Any]) -> dict[str, Any]:
     """What the relay needs of the message."""
-    app = plan.task.app
+    app = config.task.app
     request = {theirs: options[ours] for ours, theirs in _CANVAS.items() if options.get(ours) is not None}
-    request = {"ignore_result": plan.task.ignore_result, "reply_to": app.thread_oid, **request, "task": plan.name}
+    request = {"ignore_result": config.task.ignore_result, "reply_to": app.thread_oid, **request, "task": config.name}
     request["correlation_id"] = request["id"] = str(request.get("id") or uuid4())
     for links in ("callbacks", "errbacks"):
         request[links] = [canvas.maybe_signature(sig, app, clone=True) for sig in maybe_list(request.get(links)) or ()]
@@ -128,15 +133,17 @@ def _request(plan: Plan, options: Mapping[str, Any]) -> dict[str, Any]:
     return request
 
 
-def _refused(plan: Plan, id: str, args: Any, kwargs: Any, error: Exception) -> Order:
+def _refused(config: TaskConfig, key: str, args: Any, kwargs: Any, error: Exception) -> JobSpec:
     """A job that fails at once, and keeps the call for whoever looks into it."""
     args = args if isinstance(args, list | tuple) else [args]
-    text = codec.dump_result((args, kwargs if isinstance(kwargs, Mapping) else {}), plan.task.serializer, plan.name)
+    text = codec.dump_result((args, kwargs if isinstance(kwargs, Mapping) else {}), config.task.serializer, config.name)
     try:
-        lane = plan.lane(args, kwargs, {})
+        lane = config.lane(args, kwargs, {})
     except Exception:  # A router can trip over the same arguments.
-        lane = str(Lane(plan.name, plan.task.app.conf.task_default_queue))
-    return Order(text, plan.parameters.positional[: len(args)], id=id, lane=lane, error=codec.dump_error(error))
+        lane = str(Lane(config.name, config.task.app.conf.task_default_queue))
+    return JobSpec(
+        key=key, lane=lane, args=text, names=config.parameters.positional[: len(args)], error=codec.dump_error(error)
+    )
 
 
 def adopt_message(
@@ -180,10 +187,9 @@ def _options(engine: Engine, name: str, args: Any, kwargs: Any, request: Mapping
 def revoke_ahead(engine: Engine, ids: Sequence[str]) -> None:
     """Remember revoked ids that are no jobs yet. A later step of a canvas becomes one without passing the broker."""
 
-    def decide(tx: Txn) -> None:
+    def decide(tx: Transaction) -> None:
         for id in ids:
-            note = tx.system(digest("revoked", id), Kind.TRASH, Phase.UPKEEP)
-            note.owner, note.due = note.run, tx.now + REVOKED_FOR * SECOND
+            tx.create_own(RevokedId, digest("revoked", id)).due += REVOKED_FOR * SECOND
 
     engine.transact(decide)
 
@@ -192,50 +198,51 @@ def replace(engine: Engine, sig: Any) -> NoReturn:
     run = running.get()
     if not run:
         raise IdemError("self.replace() can only be called while the task runs as a job")
-    replaced = Replaced("Replaced by another task")
+    replaced = Replacing("Replaced by another task")
     try:
-        replaced.order = Compiler(engine, run.calls).order(sig)
+        replaced.spec = Compiler(engine, run.calls).spec(sig)
     except NotIdempotent:
         if not isinstance(sig, canvas.Signature):
             raise
         job = run.job
         lane = Lane.parse(job.lane)
-        whole = canvas.chain(sig, away_returned.s(job.id, job.run).set(queue=lane.queue))
-        whole.link_error(away_failed.s(id=job.id, run=job.run).set(queue=lane.queue))
+        whole = canvas.chain(sig, replacement_returned.s(job.id, job.seed).set(queue=lane.queue))
+        whole.link_error(replacement_failed.s(id=job.id, run=job.seed).set(queue=lane.queue))
         # Sent before the job is parked: a crash in between sends it again, where the other order would lose it.
-        if run.plan.task.request.is_eager:
+        if run.config.task.request.is_eager:
             value = sig.apply().get(disable_sync_subtasks=False)
-            replaced.result = codec.dump_result(value, engine.app.conf.result_serializer, run.plan.name)
+            replaced.result = codec.dump_result(value, engine.app.conf.result_serializer, run.config.name)
         else:
             whole.apply_async()
     raise replaced
 
 
-def _end_away(id: str, run: str, result: str, error: Failure | None) -> None:
-    def decide(tx: Txn) -> bool:
-        job = tx.get(id)
-        if job and job.run == run and job.kind is Kind.AWAY and job.phase is Phase.PARKED:
+def _end_replaced(id: str, run: str, result: str, error: Failure | None) -> None:
+    def decide(tx: Transaction) -> bool:
+        job = find(tx, id)
+        if isinstance(job, Replaced) and job.seed == run and not job.step and job.phase is Phase.PARKED:
             if error:
-                jobs.fail(tx, job, error)
+                lifecycle.fail(tx, job, error)
             else:
-                jobs.succeed(tx, job, result)
-        return bool(job and job.run == run and job.phase is Phase.RUNNING)
+                lifecycle.succeed(tx, job, values.store(tx, job, "result", result))
+        return bool(job and job.seed == run and job.phase is Phase.RUNNING)
 
     engine = Engine.of()
     while engine.patiently(lambda: engine.transact(decide)).value:
         time.sleep(0.05)  # The replacement has overtaken the record of the run that sent it.
 
 
+# Messages in brokers have the names of these two tasks.
 _OWN = {"base": Task, "ignore_result": True, "acks_late": True, "reject_on_worker_lost": True}
 
 
 @shared_task(name="celery_idem.away_returned", **_OWN)  # type: ignore[untyped-decorator]
-def away_returned(value: Any, id: str, run: str) -> None:
-    _end_away(id, run, codec.dump_result(value, current_app.conf.result_serializer, "a replacement"), None)
+def replacement_returned(value: Any, id: str, run: str) -> None:
+    _end_replaced(id, run, codec.dump_result(value, current_app.conf.result_serializer, "a replacement"), None)
 
 
 @shared_task(name="celery_idem.away_failed", **_OWN)  # type: ignore[untyped-decorator]
-def away_failed(*failure: Any, id: str, run: str) -> None:
+def replacement_failed(*failure: Any, id: str, run: str) -> None:
     """Celery passes the request, error and traceback, or only an id from a worker that lacks this task."""
     error = failure[1] if len(failure) > 1 else IdemError(f"Its replacement {failure[0]} failed")
-    _end_away(id, run, "", codec.dump_error(error))
+    _end_replaced(id, run, "", codec.dump_error(error))

@@ -18,8 +18,9 @@ from ..machine import actions
 from ..model import codec
 from ..model.keys import KeyOption
 from ..model.limits import Limit
-from ..model.record import DEFAULT_TTL, PENDING, RETRY, Lane, Order
 from ..model.retry import RetryPolicy
+from ..model.rows import PENDING, RETRY, Lane
+from ..model.specs import DEFAULT_TTL, JobSpec
 from ..runtime import direct
 from ..runtime.calls import add_headers, always_new
 from ..runtime.current import numbering, running
@@ -72,7 +73,7 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
             if type(self) is not cls:
                 return inner(self, *args, **kwargs)
             run = running.get()
-            if run and run.plan.task is self and not run.begun:
+            if run and run.config.task is self and not run.begun:
                 return run.traced(args, kwargs)
             return direct.call(Engine.of(self.app), self.name, args, kwargs)
 
@@ -138,16 +139,16 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
         engine = Engine.of(self.app)
         if native.is_native(options):
             return native.adopt(engine, self.name, args, kwargs, self.__derived(args, kwargs, options), here)
-        order = self.__order(engine, args, kwargs, options)
-        return send(engine, [order], here).job(engine, order)
+        spec = self.__spec(engine, args, kwargs, options)
+        return Job.of(engine, spec, *send(engine, [spec], here))
 
-    def __order(
+    def __spec(
         self, engine: Engine, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
-    ) -> Order:
+    ) -> JobSpec:
         options = self.__derived(args, kwargs, options)
-        order = engine.plans[self.name].order(args, kwargs, options, numbering())
-        add_headers(order, args, kwargs, options)
-        return order
+        spec = engine.configs[self.name].spec(args, kwargs, options, numbering())
+        add_headers(spec, args, kwargs, options)
+        return spec
 
     def __derived(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
@@ -164,8 +165,8 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
         if unusable := [key for key in ("link", "link_error", "task_id") if options.get(key)]:
             raise TypeError(f"{self.name}.delay_many does not take {unusable[0]}=. Add chains to a Batch instead.")
         engine = Engine.of(self.app)
-        orders = (self.__order(engine, args, {}, options) for args in calls)
-        return sum(send(engine, chunk).new for chunk in chunks(orders))
+        specs = (self.__spec(engine, args, {}, options) for args in calls)
+        return sum(not receipt.merged for chunk in chunks(specs) for receipt in send(engine, chunk))
 
     def retry(
         self,
@@ -180,7 +181,7 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
     ) -> Exception:
         """Celery's `self.retry()`, except that the wait is spent in the store."""
         run, request = running.get(), self.request
-        if not run or run.plan.task is not self or request.called_directly:
+        if not run or run.config.task is not self or request.called_directly:
             raise exc or Retry("Task can be retried", None)
         most = self.max_retries if max_retries is None else max_retries
         if most is not None and request.retries >= most:
@@ -189,9 +190,11 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
         changed = None
         if args is not None or kwargs is not None or ROUTING.keys() & options:
             lane = Lane.parse(run.job.lane)
-            call = run.plan.parameters.amended((request.args, request.kwargs), args, kwargs)
+            call = run.config.parameters.amended((request.args, request.kwargs), args, kwargs)
             kept = {"queue": lane.queue, **lane.options, "serializer": codec.serializer_of(run.stored_arguments())}
-            changed = run.plan.order(*call, {**kept, **options, "idempotency_key": "the job keeps its own"}, always_new)
+            changed = run.config.spec(
+                *call, {**kept, **options, "idempotency_key": "the job keeps its own"}, always_new
+            )
         when = {"eta": eta} if eta else {"countdown": self.default_retry_delay if countdown is None else countdown}
         retry = run.ask_retry(exc, when, changed)
         if throw:

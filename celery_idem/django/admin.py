@@ -20,16 +20,14 @@ from django.utils.http import url_has_allowed_host_and_scheme, urlencode
 from django.utils.translation import gettext_lazy as _
 from django.views.decorators.http import require_POST, require_safe
 
-from ..api.job import get_job
+from ..api.job import find, get_job
 from ..api.queries import TOP, Cursor, Selection, find_jobs
 from ..errors import BadArguments, IdemError, JobNotFound
-from ..machine.txn import TAGS
-from ..model.keys import stored_id
-from ..model.record import FAILURE, Phase, Record
+from ..model.rows import FAILURE, MEMBER_STATES, NEVER, Phase
+from ..model.runs import Flow, Run
 from ..ops import actions, details, words
 from ..ops.overview import CAUSES, Overview, lane_of
 from ..runtime.engine import Engine
-from ..stores import NEVER
 from .models import Job
 
 READS = 1000  # Records that one page of a search looks through.
@@ -45,7 +43,7 @@ class Filter(forms.Form):
     error = forms.CharField(required=False)
     since = forms.ChoiceField(required=False, choices=SINCE)
     search = forms.CharField(required=False)
-    before = forms.RegexField(r"^[0-9]{1,16}-[0-9a-f]{32}$", required=False)
+    before = forms.RegexField(r"^[0-9]{1,16}-[0-9a-f-]{32,36}$", required=False)
 
     def terms(self) -> dict[str, str]:
         """What was asked for, without the place in the list."""
@@ -149,7 +147,7 @@ class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             with suppress(JobNotFound):
                 return HttpResponseRedirect(self._url("change", get_job(terms["search"]).snapshot.id))
         lines, more = details.lines(selection, reads=READS)
-        lanes = [lane_of(shelf) for shelf in report.firsts]
+        lanes = [lane_of(index) for index in report.firsts]
 
         def options(name: str, label: Any, found: Iterable[str]) -> list[tuple[str, Any]]:
             return [("", label), *((value, value) for value in sorted({*found, terms.get(name, "")} - {""}))]
@@ -158,7 +156,7 @@ class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             "state": (_("State"), form.fields["state"].widget.choices),
             "task": (_("Task"), options("task", _("Any task"), (lane.task for lane in lanes))),
             "queue": (_("Queue"), options("queue", _("Any queue"), (lane.queue for lane in lanes))),
-            "error": (_("Error"), options("error", _("Any error"), (shelf.error for shelf in report.firsts))),
+            "error": (_("Error"), options("error", _("Any error"), (index.error for index in report.firsts))),
             "since": (_("Time"), SINCE.items()),
         }
         return self._page(
@@ -178,15 +176,15 @@ class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def job(self, request: HttpRequest, engine: Engine, id: str) -> HttpResponse:
         record, found = details.details(engine, id)
         counts, context = record.counts, {}
-        if found.status and counts.members:
+        if isinstance(record, Flow) and counts.members:
             tag = request.GET.get("members", FAILURE if counts.failed else "")
             try:
                 after = forms.IntegerField(min_value=-1, max_value=NEVER).clean(request.GET.get("after", -1))
-                forms.ChoiceField(choices=[(tag, tag) for tag in TAGS], required=False).clean(tag)
+                forms.ChoiceField(choices=[(tag, tag) for tag in MEMBER_STATES], required=False).clean(tag)
             except forms.ValidationError as error:
                 raise BadArguments(*error.messages) from None
             lines, more = details.members(engine, record, tag, after)
-            tabs = [(tag, f"{count:,}") for tag, count in zip(TAGS, counts, strict=False) if count]
+            tabs = [(tag, f"{count:,}") for tag, count in zip(MEMBER_STATES, counts, strict=False) if count]
             context = {"lines": lines, "more": more, "tag": tag, "tabs": tabs, "shares": _shares(record)}
         title = f"{found.job.task} {record.id[:8]}"
         return self._page(request, "job", title, it=found, job=found.job, offers=_offers(record), **context)
@@ -195,10 +193,10 @@ class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         form, action, whole = Filter(request.POST), request.POST.get("action"), request.POST.get("scope") == "filter"
         if action not in actions.DONE:
             raise BadArguments(f"{action!r} is not an action")
-        ids = [] if whole else [stored_id(id) for id in request.POST.getlist("id")]
+        ids = [] if whole else request.POST.getlist("id")
         if not whole and not ids:
             return self._back(request, _("Select some jobs first."), messages.WARNING)
-        unknown = sum(Record.load(row).unknown for row in engine.store.read(ids).values())
+        unknown = sum(job.unknown for id in ids if (job := engine.transact(partial(find, id=id)).value))
         ask = partial(
             self._page,
             request,
@@ -285,22 +283,22 @@ def _count(selection: Selection) -> str:
     return str(_("matching jobs")) if selection.where else words.jobs(details.counted(selection))
 
 
-def _offers(job: Record) -> list[str]:
+def _offers(job: Run) -> list[str]:
     """The actions that can change this job."""
     failed = job.phase in (Phase.FAILED, Phase.CANCELLED)
     offers = {
-        "retry": failed or job.counts.failed or job.phase in (Phase.LATER, Phase.BACKOFF),
-        "resolve": job.phase is not Phase.SUCCEEDED and not job.busy,
+        "retry": (failed and not job.superseded) or job.counts.failed or job.phase in (Phase.LATER, Phase.BACKOFF),
+        "resolve": not (job.succeeded or job.busy or job.superseded),
         "revoke": job.phase not in (Phase.SUCCEEDED, Phase.CANCELLED) and not job.revoked,
         "forget": not job.busy,
     }
     return [action for action, offered in offers.items() if offered]
 
 
-def _shares(flow: Record) -> list[tuple[str, float, float]]:
+def _shares(flow: Flow) -> list[tuple[str, float, float]]:
     """Each ended state's start and width in the progress bar, in percent."""
     shares, start = [], 0.0
-    for tag, count in zip(TAGS[1:], flow.counts[1:], strict=False):
+    for tag, count in zip(MEMBER_STATES[1:], flow.counts[1:], strict=False):
         width = 100 * count / max(flow.size, 1)
         shares.append((tag, min(start, 99.5), count and max(width, 0.5)))
         start += width

@@ -24,14 +24,16 @@ class IdemConfig(AppConfig):
 
 def _follow_setting(setting: str, **_: Any) -> None:
     if setting == "CELERY_IDEM":
-        from ..testing.harness import reload_settings
+        from ..runtime.engine import reload_settings
 
         reload_settings()
 
 
 def install_commit(using: str, **_: Any) -> None:
-    """Also after the migrations, since test databases are often made without running any."""
+    """Test databases are often made without running any migration."""
     connection = connections[using]
-    if connection.vendor == "postgresql" and "celery_idem_job" in connection.introspection.table_names():
+    if connection.vendor == "postgresql" and "celery_idem_jobs" in connection.introspection.table_names():
         with connection.cursor() as cursor:
-            cursor.execute(files("celery_idem.django").joinpath("commit.sql").read_text())
+            cursor.execute("SELECT to_regproc('celery_idem_commit_2')")
+            if not cursor.fetchone()[0]:
+                cursor.execute(files("celery_idem.django.migrations").joinpath("0002_commit.sql").read_text())

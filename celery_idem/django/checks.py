@@ -26,14 +26,16 @@ def _problems() -> Iterator[CheckMessage]:
 
     given, installed = current_app.conf.get("idem"), apps.is_installed(APP)
     if given is None and hasattr(settings, "CELERY_IDEM"):
-        hint = 'Call app.config_from_object("django.conf:settings", namespace="CELERY"), and import the app at start.'
-        yield Error("The Celery app does not read CELERY_IDEM.", hint, id="celery_idem.E003")
+        wakeups = (
+            'Call app.config_from_object("django.conf:settings", namespace="CELERY"), and import the app at start.'
+        )
+        yield Error("The Celery app does not read CELERY_IDEM.", wakeups, id="celery_idem.E003")
         return
     if given is None and not installed:
         return
     if not installed:
-        hint = "Add it and migrate. Sends in transactions need its outbox, with either store."
-        yield Error(f"{APP!r} is not in INSTALLED_APPS.", hint, id="celery_idem.E001")
+        wakeups = "Add it and migrate. Sends in transactions need its outbox, with either store."
+        yield Error(f"{APP!r} is not in INSTALLED_APPS.", wakeups, id="celery_idem.E001")
     try:
         parsed = Settings.parse(given)
     except ConfigError as error:
@@ -54,8 +56,8 @@ def _database(alias: str) -> Iterator[CheckMessage]:
     elif apps.is_installed(APP):
         models = apps.get_app_config("celery_idem").get_models()
         if not all(router.allow_migrate_model(alias, model) for model in models if model._meta.managed):
-            hint = 'Let allow_migrate accept the app label "celery_idem" there.'
-            yield Error(f"{named}, where a router forbids its tables.", hint, id="celery_idem.E005")
+            wakeups = 'Let allow_migrate accept the app label "celery_idem" there.'
+            yield Error(f"{named}, where a router forbids its tables.", wakeups, id="celery_idem.E005")
 
 
 def _has_snapshots(alias: str) -> bool:
@@ -70,7 +72,7 @@ def _has_snapshots(alias: str) -> bool:
 def _tasks(app: Any, parsed: Any) -> Iterator[CheckMessage]:
     from ..compat.internals import autodiscover
     from ..errors import ConfigError
-    from ..runtime.calls import Plan, is_idempotent
+    from ..runtime.calls import TaskConfig, is_idempotent
 
     autodiscover(app)  # Celery's own way would run all the checks again.
     for module in app.loader.default_modules:
@@ -78,16 +80,18 @@ def _tasks(app: Any, parsed: Any) -> Iterator[CheckMessage]:
     tasks = {name: task for name, task in app.tasks.items() if is_idempotent(task)}
     for pattern in parsed.tasks:
         if not any(name == pattern or fnmatchcase(name, pattern) for name in tasks):
-            hint = "Use the task's full name. Plain Celery tasks are routed by task_routes."
-            yield Warning(f"CELERY_IDEM['tasks'][{pattern!r}] matches no idempotent task.", hint, id="celery_idem.W001")
+            wakeups = "Use the task's full name. Plain Celery tasks are routed by task_routes."
+            yield Warning(
+                f"CELERY_IDEM['tasks'][{pattern!r}] matches no idempotent task.", wakeups, id="celery_idem.W001"
+            )
     if parsed.store == "django" and any(task.atomic for task in tasks.values()) and _has_snapshots(parsed.database):
-        hint = "Remove isolation_level from its OPTIONS. A body that outlasts a renewal of its lease cannot commit."
-        yield Warning(f"atomic=True needs {parsed.database!r} at READ COMMITTED.", hint, id="celery_idem.W002")
+        wakeups = "Remove isolation_level from its OPTIONS. A body that outlasts a renewal of its lease cannot commit."
+        yield Warning(f"atomic=True needs {parsed.database!r} at READ COMMITTED.", wakeups, id="celery_idem.W002")
     for name, task in tasks.items():
         if task.atomic and parsed.store != "django":
             yield Error("atomic=True needs CELERY_IDEM['store'] = \"django\".", obj=name, id="celery_idem.E006")
             continue
         try:
-            Plan(task, parsed)
+            TaskConfig(task, parsed)
         except ConfigError as error:
             yield Error(str(error), id="celery_idem.E007")

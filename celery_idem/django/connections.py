@@ -66,14 +66,14 @@ class PsycopgSession(Session):
         self._quote = wrapper.Database.pq.Escaping(wrapper.connection.pgconn).escape_literal
 
     def query(self, statements: Sequence[Statement]) -> list[Result]:
-        # A shelf can grow a thousandfold between two ANALYZEs, and the planner would then sort it for every page.
+        # An index can grow a thousandfold between two ANALYZEs, and the planner would then sort it for every page.
         off = ("enable_sort", "jit", "synchronous_commit")
         steer = [] if self.nested else [(f"SET LOCAL {name}=off", ()) for name in off]
         return self.run([*steer, *statements])[len(steer) :]
 
-    def _literal(self, value: str | int) -> bytes:
+    def _literal(self, value: str | int | None) -> bytes:
         if not isinstance(value, str):
-            return b"(%d)" % value
+            return b"NULL" if value is None else b"(%d)" % value
         if "\0" in value:
             raise ValueError("PostgreSQL cannot store NUL")
         return bytes(self._quote(value.encode()))

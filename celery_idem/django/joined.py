@@ -10,7 +10,7 @@ from django.db import OperationalError, connections, transaction
 from ..errors import StoreBusy
 from ..stores import Change, Reply
 from .connections import Session
-from .store import HINT, JOB, PART, SqlStore
+from .store import JOB, PART, WAKEUPS, SqlStore
 
 T = TypeVar("T")
 LOCKED = (1205, 3572)  # A lock timeout, and MySQL's answer to NOWAIT.
@@ -23,7 +23,7 @@ class CallersStore(SqlStore):
         super().__init__(alias, lease, lambda: True)
 
     def commit(self, change: Change) -> Reply:
-        new = sorted(write.id for write in change.writes if not write.version)
+        new = sorted(write.key for write in change.writes if write.key and not write.version)
         if not (self._mysql and new):
             return super().commit(change)
         # Those who wait to insert one key in InnoDB all get a shared lock on it, and then deadlock, which ends
@@ -32,8 +32,8 @@ class CallersStore(SqlStore):
             cursor.execute("SET @idem_wait=@@innodb_lock_wait_timeout, innodb_lock_wait_timeout=0")
             try:
                 with transaction.atomic(self._alias):
-                    for id in new:  # One by one, or a small table would be scanned and locked whole.
-                        cursor.execute(f"SELECT id FROM {JOB} WHERE id=%s FOR UPDATE NOWAIT", [id])
+                    for key in new:  # One by one, or a small table would be scanned and locked whole.
+                        cursor.execute(f"SELECT id FROM {JOB} WHERE job_key=%s FOR UPDATE NOWAIT", [key])
                     return super().commit(change)
             except OperationalError as error:
                 if error.args[0] not in LOCKED:
@@ -44,11 +44,11 @@ class CallersStore(SqlStore):
 
 
 @contextmanager
-def _taking_turns(cursor: Any, ids: Sequence[str]) -> Iterator[None]:
+def _taking_turns(cursor: Any, keys: Sequence[str]) -> Iterator[None]:
     """MySQL waits for a lock for a second at least, so nobody may come between the look at a key and its insert."""
     held = []
     try:
-        for name in [] if cursor.db.mysql_is_mariadb else [f"celery_idem {id}" for id in ids]:
+        for name in [] if cursor.db.mysql_is_mariadb else [f"celery_idem {key}" for key in keys]:
             cursor.execute("SELECT GET_LOCK(%s,0)", [name])
             if not cursor.fetchone()[0]:
                 raise StoreBusy("The database store: another transaction is inserting this key")
@@ -66,7 +66,7 @@ class StoreInTest(SqlStore):
         super().__init__(alias, lease, lambda: True)
         self._connection: Any = connections[alias]
         self._one_at_a_time = threading.RLock()
-        for table in (JOB, PART, HINT):
+        for table in (JOB, PART, WAKEUPS):
             self._query(f"DELETE FROM {table}")
 
     def _use(self, work: Callable[[Session], T]) -> T:

@@ -24,21 +24,41 @@ class DataField(models.TextField):
         return "longtext CHARACTER SET utf8mb4" if connection.vendor == "mysql" else "text"
 
 
+class Jobs(models.Manager["Job"]):
+    def get_queryset(self) -> models.QuerySet[Job]:
+        return super().get_queryset().exclude(state="")  # The other rows are the library's own housekeeping.
+
+
 class Job(models.Model):
-    id = ExactField(primary_key=True, max_length=32)
+    """A row of the store. The fields down to `ended_at` are public, for reading."""
+
+    id = ExactField(primary_key=True, max_length=36)
+    task = DataField()
+    queue = DataField()
+    state = ExactField(max_length=8)
+    error = ExactField(max_length=80)
+    sent_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True)
+
+    job_key = ExactField(max_length=32, null=True, unique=True)
     version = ExactField(max_length=16)
-    shelf = ExactField(max_length=640)
+    index_name = ExactField(max_length=640)
     due = models.BigIntegerField()
-    token = ExactField(max_length=32)
+    started = models.BigIntegerField()
+    token = ExactField(max_length=36)
     pending = models.IntegerField()
     succeeded = models.IntegerField()
     failed = models.IntegerField()
     cancelled = models.IntegerField()
     duplicates = models.BigIntegerField()
+    joined = models.BigIntegerField()
     data = DataField()
 
+    objects = Jobs()
+
     class Meta:
-        indexes = [models.Index(fields=["shelf", "due", "id"], name="celery_idem_job_shelf")]
+        db_table = "celery_idem_jobs"
+        indexes = [models.Index(fields=["index_name", "due", "id"], name="celery_idem_jobs_index")]
         default_permissions = ("view",)
         permissions = [("act_on_job", _("Can retry, revoke, resolve, forget and pause jobs"))]
         verbose_name = _("job")
@@ -47,26 +67,28 @@ class Job(models.Model):
 
 class Part(models.Model):
     pk = models.CompositePrimaryKey("owner", "name")
-    owner = ExactField(max_length=32)
-    name = ExactField(max_length=32)
+    owner = ExactField(max_length=36)
+    name = ExactField(max_length=36)
     tag = ExactField(max_length=8)
     place = models.BigIntegerField()
     data = DataField()
 
     class Meta:
+        db_table = "celery_idem_parts"
         # With the tag first, no planner can prefer this index for finding one part by name.
-        indexes = [models.Index(fields=["tag", "owner", "place"], name="celery_idem_part_tag")]
+        indexes = [models.Index(fields=["tag", "owner", "place"], name="celery_idem_parts_tag")]
         default_permissions = ()
 
 
-class Hint(models.Model):
-    shelf = ExactField(primary_key=True, max_length=640)
+class Wakeups(models.Model):
+    index_name = ExactField(primary_key=True, max_length=640)
     sent = models.BigIntegerField()
     seen = models.BigIntegerField()
     touched = models.BigIntegerField()
     pace = models.BigIntegerField()
 
     class Meta:
+        db_table = "celery_idem_wakeups"
         default_permissions = ()
 
 
@@ -75,5 +97,6 @@ class Outbox(models.Model):
     entry = DataField()
 
     class Meta:
-        indexes = [models.Index(fields=["name"], name="celery_idem_outbox_name")]
+        db_table = "celery_idem_outbox_entries"
+        indexes = [models.Index(fields=["name"], name="celery_idem_outbox_entry_name")]
         default_permissions = ()

@@ -9,7 +9,7 @@ from django.db.transaction import TransactionManagementError
 from ..errors import StoreUnavailable
 from .connections import Pool, marks
 
-TABLE = "celery_idem_outbox"
+TABLE = "celery_idem_outbox_entries"
 PAGE = 50
 Page = Sequence[tuple[int, str]]
 

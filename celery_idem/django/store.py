@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from datetime import datetime, timedelta
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from django.db import connections
@@ -11,18 +12,21 @@ from msgspec.structs import astuple, replace
 
 from ..errors import ConfigError
 from ..model.keys import digest
-from ..model.record import Phase, encode
-from ..stores import DROP_STEP, KEEP_DUE, NEVER, Change, Claim, Counts, Hint, Part, Reply, Row, Store, Write
+from ..model.rows import ENDINGS, NEVER, STATES, Counts, Index, Lane, Phase, Row
+from ..model.stored import encode
+from ..stores import DROP_STEP, KEEP_DUE, Change, Claim, Part, Reply, Store, Wakeups, Write
 from .connections import Pool, Session, Statement, callers_session, marks
 
 T = TypeVar("T")
-JOB, PART, HINT = "celery_idem_job", "celery_idem_part", "celery_idem_hint"
-COUNTS = ("pending", "succeeded", "failed", "cancelled", "duplicates")
-ROW = f"id,version,shelf,due,token,{','.join(COUNTS)},data"
+JOB, PART, WAKEUPS = "celery_idem_jobs", "celery_idem_parts", "celery_idem_wakeups"
+COUNTS = ("pending", "succeeded", "failed", "cancelled", "duplicates", "joined")
+ROW = f"id,version,index_name,due,token,{','.join(COUNTS)},data,job_key,started"
+READABLE = "task,queue,state,error,sent_at,ended_at"  # Only written, for those who read the table with the ORM.
 # Only running rows have tokens, so this range of the one index finds them.
-LEASED = f"shelf>'{Phase.RUNNING.value}|' AND shelf<'{Phase.RUNNING.value}}}'"
+LEASED = f"index_name>'{Phase.RUNNING.value}|' AND index_name<'{Phase.RUNNING.value}}}'"
 LONGEST = 2**21  # Characters in one statement, give or take a value: MariaDB takes none above 16 MiB.
 IN_PIECES = "\x01"
+EPOCH = datetime(1970, 1, 1)
 
 
 class SqlStore(Store):
@@ -55,8 +59,9 @@ class SqlStore(Store):
         return [result.rows for result in self._use(lambda session: session.query(statements))]
 
     def commit(self, change: Change) -> Reply:
-        # In one order everywhere, and rows that have members last, so that commits rarely deadlock.
-        writes = sorted(change.writes, key=lambda write: (not write.version, any(write.add), write.id))
+        # In one order everywhere, and rows that have members last, so that commits rarely deadlock. A key is given
+        # up before it is taken.
+        writes = sorted(change.writes, key=lambda w: (not w.version, w.takes_key, any(w.add), w.id))
         change = replace(change, writes=writes, checks=sorted(change.checks), counts=sorted(change.counts))
         return self._use(partial(self._commit, change))
 
@@ -65,27 +70,30 @@ class SqlStore(Store):
         if claim:
             # PostgreSQL's index keeps claimed rows until a vacuum. Going on from the last claim steps over them,
             # and starting afresh now and then finds rows whose commit came late.
-            since, expires = self._last_claimed.get(claim.shelf, (0, 0))
+            since, expires = self._last_claimed.get(claim.index, (0, 0))
             if time.monotonic() > expires:
                 since, expires = 0, time.monotonic() + 0.25
-        # Many rows go in faster together than in the function's loop.
-        at_once = self._vendor == "postgresql" and not session.nested and len(change.writes) < 20
+        at_once = self._vendor == "postgresql" and not session.nested
         reply = self._by_function(change, since, session) if at_once else self._by_statements(change, since, session)
         if claim and (row := reply.claimed):
-            self._last_claimed[claim.shelf] = row.due, expires
-            row.version, row.shelf, row.due, row.token = change.version, claim.to, claim.until, claim.token
+            self._last_claimed[claim.index] = row.due, expires
+            row.version, row.index, row.due, row.token = change.version, claim.to, claim.until, claim.token
+            row.started = row.started or claim.now
         return reply
 
     def _by_function(self, change: Change, since: int, session: Session) -> Reply:
-        text = session.run([("SELECT celery_idem_commit_1(%s,%s)::text", (encode(change), since))])[0].rows[0][0]
-        if text is None:
+        labels = encode({write.index: _labels(write.index) for write in change.writes if write.index})
+        call = "SELECT celery_idem_commit_2(%s,%s,%s)::text", (encode(change), labels, since)
+        if (text := session.run([call])[0].rows[0][0]) is None:
             return self._conflicts(change, session, [])
-        claimed, drained = json.decode(text)
+        conflicts, claimed, drained = json.decode(text)
+        if conflicts:
+            return Reply(conflicts={row[0]: _row(row) for row in conflicts})
         return Reply(drained=drained, claimed=claimed and _row(claimed))
 
     def _by_statements(self, change: Change, since: int, session: Session) -> Reply:
         guarded, claim = list(self._guarded(change)), change.claim
-        later = [*self._parts(change), *self._counts(change)]
+        later = [*_taken_keys(change), *self._parts(change), *self._counts(change)]
         if not session.nested and len(guarded) == len(change.writes) == 1 and not (later or claim):
             # One statement is a transaction already.
             return Reply() if session.run([guarded[0][0]])[0].changed else self._conflicts(change, session, [])
@@ -96,9 +104,10 @@ class SqlStore(Store):
                 return self._conflicts(change, session, session.rollback)
         reply = Reply()
         if claim and (found := results[-1].rows or (since and session.run([self._first(claim, 0)])[0].rows)):
-            reply.claimed = _row(found[0])
-            sql = f"UPDATE {JOB} SET version=%s,shelf=%s,due=%s,token=%s WHERE id=%s"
-            later.insert(0, (sql, (change.version, claim.to, claim.until, claim.token, reply.claimed.id)))
+            row = reply.claimed = _row(found[0])
+            sql = f"UPDATE {JOB} SET version=%s,index_name=%s,due=%s,token=%s,started=%s,state='STARTED' WHERE id=%s"
+            values = change.version, claim.to, claim.until, claim.token, row.started or claim.now, row.id
+            later.insert(0, (sql, values))
         # Counts go last: a flow's row is the one that workers contend for.
         if settled := [id for id, add in change.counts if add.open < 0]:
             later.append((f"SELECT id FROM {JOB} WHERE pending=0 AND id IN ({marks(settled)})", settled))
@@ -109,9 +118,24 @@ class SqlStore(Store):
 
     def _guarded(self, change: Change) -> Iterator[tuple[Statement, int | list[str]]]:
         """The statements that can conflict, each with the count or the versions that it must find."""
-        yield from ((_update(write, change.version), 1) for write in change.writes if write.version)
-        new = [(w.id, change.version, w.shelf, w.due, w.token, *w.add, w.data) for w in change.writes if not w.version]
-        insert = f"INTO {JOB} ({ROW}) VALUES %s"
+        yield from ((self._update(write, change.version), 1) for write in change.writes if write.version)
+        new = [
+            (
+                w.id,
+                change.version,
+                w.index,
+                w.due,
+                w.token,
+                *w.add,
+                w.data,
+                w.key or None,
+                w.started,
+                *self._readable(w),
+            )
+            for w in change.writes
+            if not w.version
+        ]
+        insert = f"INTO {JOB} ({ROW},{READABLE}) VALUES %s"
         yield from _in_lots(
             f"INSERT IGNORE {insert}" if self._mysql else f"INSERT {insert} ON CONFLICT DO NOTHING", new
         )
@@ -119,20 +143,36 @@ class SqlStore(Store):
             sql = f"SELECT version FROM {JOB} WHERE id=%s{self._lock if version else ''}"
             yield (sql, (id,)), [version] if version else []
 
+    def _readable(self, write: Write) -> tuple[str | None, ...]:
+        *labels, ended = _labels(write.index)
+        times = write.sent_at, ended and write.due
+        zone = "+00" * (self._vendor == "postgresql")
+        return *labels, *(f"{EPOCH + timedelta(microseconds=at)}{zone}" if at else None for at in times)
+
+    def _update(self, write: Write, version: str) -> Statement:
+        where = "WHERE id=%s AND version=%s" + f" AND due={write.was_due:d}" * bool(write.was_due)
+        where += f" AND joined={write.was_joined:d}" * (write.was_joined >= 0)
+        if not write.index:
+            return f"DELETE FROM {JOB} {where}", (write.id, write.version)
+        sets = "version=%s,index_name=%s,token=%s,data=%s," + READABLE.replace(",", "=%s,") + "=%s"
+        sets += f",started={write.started:d}{_additions(write.add)}" + ",job_key=NULL" * (not write.key)
+        sets += f",due={write.due:d}" * (write.due != KEEP_DUE)
+        values = version, write.index, write.token, write.data, *self._readable(write)
+        return f"UPDATE {JOB} SET {sets} {where}", (*values, write.id, write.version)
+
     def _conflicts(self, change: Change, session: Session, before: Sequence[Statement]) -> Reply:
-        expected = {write.id: (write.version, write.was_due) for write in change.writes}
-        expected.update({id: (version, 0) for id, version in change.checks})
-        sql, ids = _read(list(expected))
-        if self._mysql and session.nested:
-            # In a caller's REPEATABLE READ, a plain read would show the old rows for ever.
-            sql += " LOCK IN SHARE MODE"
-        rows = {row[0]: _row(row) for row in session.run([*before, (sql, ids)])[-1].rows}
-        found = {id: (row.version, expected[id][1] and row.due) for id, row in rows.items()}
-        return Reply(conflicts={id: rows.get(id) for id in expected if found.get(id, ("", 0)) != expected[id]})
+        ids = [write.id for write in change.writes] + [id for id, _ in change.checks]
+        keys = {write.key for write in change.writes if write.key}
+        # In a caller's REPEATABLE READ, a plain read would show the old rows for ever.
+        lock = " LOCK IN SHARE MODE" * (self._mysql and session.nested)
+        reads = [_select(column, values, lock) for column, values in (("id", ids), ("job_key", [*keys])) if values]
+        rows = {row[0]: _row(row) for result in session.run([*before, *reads])[len(before) :] for row in result.rows}
+        return Reply(conflicts=change.conflicts(rows, (row for row in rows.values() if row.key in keys)))
 
     def _first(self, claim: Claim, since: int) -> Statement:
-        sql = f"SELECT {ROW} FROM {JOB} WHERE shelf=%s AND due>=%s AND NOT EXISTS (SELECT 1 FROM {JOB} p WHERE p.id=%s)"
-        return f"{sql} ORDER BY due LIMIT 1{self._skip}", (claim.shelf, since, claim.unless)
+        unpaused = f"NOT EXISTS (SELECT 1 FROM {JOB} p WHERE p.id=%s)"
+        sql = f"SELECT {ROW} FROM {JOB} WHERE index_name=%s AND due>=%s AND {unpaused}"
+        return f"{sql} ORDER BY due LIMIT 1{self._skip}", (claim.index, since, claim.unless)
 
     def _upsert(self, table: str, key: str, values: dict[str, str]) -> str:
         """An INSERT that updates a row that is there. In `values`, NEW and OLD are the two sides of a column."""
@@ -174,22 +214,22 @@ class SqlStore(Store):
 
         self._use(work)
 
-    def hints(self, news: Sequence[Hint], cap: int) -> list[Hint]:
+    def wakeups(self, news: Sequence[Wakeups], cap: int) -> list[Wakeups]:
         greater = "CASE WHEN NEW>OLD THEN NEW ELSE OLD END"
         values = {**dict.fromkeys(("sent", "seen", "touched"), greater), "pace": "COALESCE(NULLIF(NEW,0),OLD)"}
-        rows = sorted((h.shelf, h.sent, h.seen, h.touched, h.pace) for h in news if h.touched or h.pace)
-        statements = [statement for statement, _ in _in_lots(self._upsert(HINT, "shelf", values), rows)]
+        rows = sorted((h.index, h.sent, h.seen, h.touched, h.pace) for h in news if h.touched or h.pace)
+        statements = [statement for statement, _ in _in_lots(self._upsert(WAKEUPS, "index_name", values), rows)]
         report = (
             f"SELECT sent,seen,touched,pace,ready,oldest FROM (SELECT COUNT(*) AS ready,MIN(due) AS oldest FROM "
-            f"(SELECT due FROM {JOB} WHERE shelf=%s AND NOT EXISTS (SELECT 1 FROM {JOB} p WHERE p.id=%s) "
-            f"ORDER BY due LIMIT %s) a) b LEFT JOIN {HINT} h ON h.shelf=%s"
+            f"(SELECT due FROM {JOB} WHERE index_name=%s AND NOT EXISTS (SELECT 1 FROM {JOB} p WHERE p.id=%s) "
+            f"ORDER BY due LIMIT %s) a) b LEFT JOIN {WAKEUPS} h ON h.index_name=%s"
         )
         # Counting steps over the index entries of past jobs until the next vacuum, which can take milliseconds.
-        uncounted = f"SELECT sent,seen,touched,pace FROM {HINT} WHERE shelf=%s"
-        reports = [(report, (h.shelf, h.unless, cap, h.shelf)) if cap else (uncounted, (h.shelf,)) for h in news]
+        uncounted = f"SELECT sent,seen,touched,pace FROM {WAKEUPS} WHERE index_name=%s"
+        reports = [(report, (h.index, h.unless, cap, h.index)) if cap else (uncounted, (h.index,)) for h in news]
         results = self._in_order(*statements, *reports)[len(statements) :]
         return [
-            Hint(new.shelf, new.unless, *(value or 0 for row in rows for value in row))
+            Wakeups(new.index, new.unless, *(value or 0 for row in rows for value in row))
             for new, rows in zip(news, results, strict=True)
         ]
 
@@ -200,34 +240,39 @@ class SqlStore(Store):
         return int(self._query(mysql if self._mysql else "SELECT EXTRACT(EPOCH FROM clock_timestamp())*1e6")[0][0])
 
     def read(self, ids: Sequence[str]) -> dict[str, Row]:
-        return {row[0]: _row(row) for row in self._query(_read(ids)[0], *ids)} if ids else {}
+        return {row[0]: _row(row) for row in self._query(_select("id", ids)[0], *ids)} if ids else {}
+
+    def holders(self, keys: Sequence[str]) -> list[Row]:
+        return list(map(_row, self._query(_select("job_key", keys)[0], *keys))) if keys else []
 
     def held(self, token: str) -> list[Row]:
         return list(map(_row, self._query(f"SELECT {ROW} FROM {JOB} WHERE {LEASED} AND token=%s", token)))
 
-    def shelves(self) -> dict[str, int]:
-        # One probe of the index for each shelf: MariaDB plans this by itself, and the others have to be told.
+    def indexes(self) -> dict[str, int]:
+        # One probe for each name: MariaDB plans this by itself, and the others have to be told.
         if self._mysql:
-            return dict(self._query(f"SELECT shelf,MIN(due) FROM {JOB} FORCE INDEX ({JOB}_shelf) GROUP BY shelf"))
+            return dict(
+                self._query(f"SELECT index_name,MIN(due) FROM {JOB} FORCE INDEX ({JOB}_index) GROUP BY index_name")
+            )
         sql = (
-            f"WITH RECURSIVE s(name) AS (SELECT (SELECT shelf FROM {JOB} ORDER BY shelf LIMIT 1) UNION ALL "
-            f"SELECT (SELECT shelf FROM {JOB} WHERE shelf>s.name ORDER BY shelf LIMIT 1) FROM s "
+            f"WITH RECURSIVE s(name) AS (SELECT (SELECT index_name FROM {JOB} ORDER BY index_name LIMIT 1) UNION ALL "
+            f"SELECT (SELECT index_name FROM {JOB} WHERE index_name>s.name ORDER BY index_name LIMIT 1) FROM s "
             "WHERE s.name IS NOT NULL) "
-            f"SELECT name,(SELECT due FROM {JOB} WHERE shelf=s.name ORDER BY due LIMIT 1) FROM s"
+            f"SELECT name,(SELECT due FROM {JOB} WHERE index_name=s.name ORDER BY due LIMIT 1) FROM s"
         )
-        return {shelf: due for shelf, due in self._in_order((sql, ()))[0] if due is not None}
+        return {index: due for index, due in self._in_order((sql, ()))[0] if due is not None}
 
-    def page(self, shelf: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
+    def page(self, index: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
         beyond, within, order = ("<", ">=", " DESC") if end < start[0] else (">", "<=", "")
         # Each is the spelling that its database turns into one range of the index.
         after, values = f"(due,id){beyond}(%s,%s)", [*start]
         if self._mysql:
             after, values = f"(due{beyond}%s OR due=%s AND id{beyond}%s)", [start[0], *start]
-        sql = f"SELECT {ROW} FROM {JOB} WHERE shelf=%s AND {after} AND due{within}%s ORDER BY due{order},id{order}"
-        return list(map(_row, self._in_order((f"{sql} LIMIT %s", (shelf, *values, end, limit)))[0]))
+        sql = f"SELECT {ROW} FROM {JOB} WHERE index_name=%s AND {after} AND due{within}%s ORDER BY due{order},id{order}"
+        return list(map(_row, self._in_order((f"{sql} LIMIT %s", (index, *values, end, limit)))[0]))
 
     def count(self, spans: Sequence[tuple[str, int, int]], cap: int | None = None) -> list[int]:
-        sql = f"SELECT due FROM {JOB} WHERE shelf=%s AND due>=%s AND due<%s"
+        sql = f"SELECT due FROM {JOB} WHERE index_name=%s AND due>=%s AND due<%s"
         sql = f"SELECT COUNT(*) FROM ({sql}{f' ORDER BY due LIMIT {cap:d}' if cap else ''}) a"
         return [rows[0][0] for rows in self._in_order(*((sql, span) for span in spans))]
 
@@ -262,32 +307,35 @@ def _cut(part: Part) -> Iterator[Part]:
 
 
 def _row(row: Sequence[Any]) -> Row:
-    return Row(row[0], row[1], row[2], row[3], row[4], Counts(*row[5:10]), row[10])
+    return Row(row[0], row[1], row[2], row[3], row[4], Counts(*row[5:11]), row[11], row[12] or "", row[13])
 
 
-def _read(ids: Sequence[str]) -> Statement:
-    return f"SELECT {ROW} FROM {JOB} WHERE id IN ({marks(ids)})", ids
+def _select(column: str, values: Sequence[str], lock: str = "") -> Statement:
+    return f"SELECT {ROW} FROM {JOB} WHERE {column} IN ({marks(values)}){lock}", values
 
 
-def _additions(add: Counts, reset: bool = False) -> str:
-    return "".join([f",{c}={'0' if reset else c}+({n:d})" for c, n in zip(COUNTS, add, strict=True) if n or reset])
+@lru_cache(4096)
+def _labels(name: str) -> tuple[str, str, str, str, bool]:
+    """The task, queue, state and error of an index's rows, and whether they have ended."""
+    index = Index.parse(name)
+    lane, state = Lane.parse(index.lane), STATES.get(index.phase, "")
+    return lane.task, lane.queue, state, index.error, state in ENDINGS
 
 
-def _update(write: Write, version: str) -> Statement:
-    where = "WHERE id=%s AND version=%s" + (f" AND due={write.was_due:d}" if write.was_due else "")
-    if not write.shelf:
-        return f"DELETE FROM {JOB} {where}", (write.id, write.version)
-    sets = _additions(write.add, write.reset) + ("" if write.due == KEEP_DUE else ",due=%s")
-    due = () if write.due == KEEP_DUE else (write.due,)
-    sql = f"UPDATE {JOB} SET version=%s,shelf=%s,token=%s,data=%s{sets} {where}"
-    return sql, (version, write.shelf, write.token, write.data, *due, write.id, write.version)
+def _additions(add: Counts) -> str:
+    return "".join([f",{column}={column}+({n:d})" for column, n in zip(COUNTS, add, strict=True) if n])
+
+
+def _taken_keys(change: Change) -> Iterator[Statement]:
+    """These wait for the guards, since a key that was not given up after all would raise."""
+    return ((f"UPDATE {JOB} SET job_key=%s WHERE id=%s", (w.key, w.id)) for w in change.writes if w.takes_key)
 
 
 def _in_lots(insert: str, rows: Sequence[Sequence[Any]]) -> Iterator[tuple[Statement, int]]:
     """An INSERT for many rows, cut to what a server takes at once, each piece with its number of rows."""
     start = size = 0
     for end, row in enumerate(rows, 1):
-        size += len(str(row[-1])) + 2000
+        size += sum(len(value) for value in row if isinstance(value, str)) + 2000
         if size >= LONGEST or end == len(rows):
             values = ",".join([f"({marks(row)})"] * (end - start))
             yield (insert % values, [value for row in rows[start:end] for value in row]), end - start

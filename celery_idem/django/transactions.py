@@ -32,7 +32,7 @@ from .testcase import forbidden, in_test, in_transaction, on_commit
 APP = "celery_idem.django"
 NO_APP = f"Add {APP!r} to INSTALLED_APPS and migrate: sends in transactions need its outbox, with either store"
 VENDORS = ("postgresql", "mysql", "sqlite")
-RELAY_FOR = 0.25
+DELIVER_FOR = 0.25
 RECHECK = 30  # Seconds until another database, whose outbox could not be used, is looked at again.
 
 
@@ -54,7 +54,7 @@ class DjangoTransactions(Transactions):
             raise ConfigError(f"CELERY_IDEM['database'] is {self._alias!r}, which is not in DATABASES")
         self._threads = _Sent()
         self._outboxes: dict[str, Outbox] = {}
-        self._relaying: dict[str, Delivery] = {}
+        self._passes: dict[str, Delivery] = {}
         self._look_again: dict[str, float] = {}
 
     @property
@@ -104,7 +104,7 @@ class DjangoTransactions(Transactions):
         connection, outbox = connections[alias], self._outbox(alias)
         with transaction.mark_for_rollback_on_error(alias):
             outbox.put(name, entry)
-        if connection.in_atomic_block and in_transaction(connection):  # Any other entry is left to the relay.
+        if connection.in_atomic_block and in_transaction(connection):  # Any other entry is left to a worker.
             self._sent.fresh[alias].append(name)
             if awaited:
                 self._sent.awaited[alias].append(name)
@@ -119,7 +119,7 @@ class DjangoTransactions(Transactions):
             try:
                 self._deliver_named(alias, names, delivery)
             except StoreUnavailable as error:
-                log.warning("The jobs of this transaction stay in the outbox until a worker relays them: %s", error)
+                log.warning("The jobs of this transaction stay in the outbox until a worker delivers them: %s", error)
                 return
             if not delivery.left and (awaited := self._sent.awaited.get(alias)):
                 delivered = set(names)
@@ -153,38 +153,38 @@ class DjangoTransactions(Transactions):
             if done:
                 self._outbox(alias).delete(done, apart)
 
-    def relay(self) -> bool:
+    def deliver_outbox(self) -> bool:
         for alias in filter(self._has_outbox, connections):
             connection = connections[alias]
             if monotonic() < self._look_again.get(alias, 0) or in_test(connection) or forbidden(connection):
                 continue
             try:
-                self._relay(alias)
+                self._deliver_from(alias)
             except StoreUnavailable as error:
-                self._relaying.pop(alias, None)
-                log.warning("Cannot relay the outbox on %r: %s", alias, error)
-        return bool(self._relaying)
+                self._passes.pop(alias, None)
+                log.warning("Cannot deliver from the outbox on %r: %s", alias, error)
+        return bool(self._passes)
 
-    def _relay(self, alias: str) -> None:
+    def _deliver_from(self, alias: str) -> None:
         outbox = self._outbox(alias)
         if alias != self._alias:
             try:
                 # Leaves out a database without the table, and a replica, where an entry lingers after its delivery.
                 outbox.delete([0], apart=True)
             except StoreUnavailable as error:
-                log.debug("Not relaying from %r: %s", alias, error)
+                log.debug("Not delivering from %r: %s", alias, error)
                 self._look_again[alias] = monotonic() + RECHECK
-                self._relaying.pop(alias, None)
+                self._passes.pop(alias, None)
                 return
         # One pass may take many turns, and goes on behind the entries that it had to leave.
-        delivery = self._relaying.setdefault(alias, Delivery(self._engine))
-        delivery.deadline = monotonic() + RELAY_FOR
+        delivery = self._passes.setdefault(alias, Delivery(self._engine))
+        delivery.deadline = monotonic() + DELIVER_FOR
         while page := outbox.oldest(but=delivery.left):
             self._deliver(alias, page, delivery, apart=True)
             delivery.sent.clear()
             if monotonic() > delivery.deadline:
                 return
-        del self._relaying[alias]
+        del self._passes[alias]
 
     @contextmanager
     def atomic(self, nested: bool = False) -> Iterator[Store]:

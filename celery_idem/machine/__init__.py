@@ -1,1 +1,1 @@
-"""The state machine, written once for every store. Its functions only edit a `Txn`; the engine commits it."""
+"""The state machine, written once for every store. Its functions only edit a `Transaction`; the engine commits it."""

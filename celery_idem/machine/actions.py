@@ -1,103 +1,109 @@
-"""What a person can do to a job. Each returns whether it changed anything, and none frees a running key."""
+"""What a person can do to a run. Each returns whether it changed anything, and none frees a running key."""
 
-from ..errors import Cancelled, FlowError, InProgress
-from ..model.record import ENDED, Failure, Kind, Phase, Record
-from . import gates, jobs, waiters
-from .txn import Txn
+from ..errors import Cancelled, FlowError, InProgress, Superseded
+from ..model.housekeeping import Pause
+from ..model.interests import UNDO
+from ..model.rows import Phase
+from ..model.runs import Batch, Damaged, Mode, Record, Relay, Run, Task
+from ..model.specs import Failure
+from . import interests, lifecycle, limiter, outcomes, values
+from .schedule import park, schedule
+from .transaction import Transaction
 
 
-def retry(tx: Txn, job: Record) -> bool:
-    """Run a failed or cancelled job again, end a wait for a retry or a countdown, or resume a flow."""
-    if job.phase in (Phase.LATER, Phase.BACKOFF):
-        jobs.schedule(tx, job, tx.now)
-    elif job.phase in (Phase.FAILED, Phase.CANCELLED):
-        undone = _undone_above(tx, job)
-        job.sent = job.sent or not job.waiters
-        if undone and job.unknown:
-            job.error = Failure.of(FlowError, f"{job} runs again once its chain has repeated the steps before it")
-            tx.save(job)
-        for record in undone or [job]:
-            jobs.revive(tx, record, force=True)
-    elif job.kind is not Kind.TASK and job.phase in (Phase.PARKED, Phase.RUNNING):
-        jobs.resume(tx, job, force=True)
+def retry(tx: Transaction, run: Run) -> bool:
+    """Run a failed or revoked job again, end a wait for a retry or a countdown, or resume a flow."""
+    _refuse_if_superseded(run)
+    if run.phase in (Phase.LATER, Phase.BACKOFF) or (run.phase is Phase.NEXT and run.due > tx.now):
+        schedule(tx, run, tx.now)
+    elif run.phase in (Phase.FAILED, Phase.CANCELLED):
+        chains = _chains_that_went_back(tx, run)
+        if chains and run.unknown:
+            run.error = Failure.of(FlowError, f"{run} runs again once its chain has repeated the steps before it")
+        for each in chains or [run]:
+            lifecycle.revive(tx, each, force=True)
+            if not interests.is_wanted(tx, each):
+                each.sent = True
+    elif run.has_members and run.phase in (Phase.PARKED, Phase.RUNNING):
+        outcomes.resume(tx, run, force=True)
     else:
         return False
     return True
 
 
-def _undone_above(tx: Txn, job: Record) -> list[Record]:
-    """The outermost chains that have to repeat undone steps before this job may run again."""
-    ties = [waiter for below in (job, *waiters.ancestors(tx, job, open_only=False)) for waiter in below.waiters]
-    if any(waiter.position < 0 for waiter in ties):
-        return []  # The job is an undo, or part of one.
-    undone = {flow.id: flow for tie in ties if (flow := waiters.flow_of(tx, tie)) and waiters.went_back(flow, tie)}
-    return [
-        flow
-        for flow in undone.values()
-        if not any(above.id in undone for above in waiters.ancestors(tx, flow, open_only=False))
-    ]
+def _chains_that_went_back(tx: Transaction, run: Run) -> list[Run]:
+    """The outermost chains that have to repeat undone steps before this run may go on."""
+    ties = [interest for below in (run, *interests.ancestors(tx, run)) for interest in interests.each(tx, below)]
+    if any(tie.position == UNDO for tie in ties):
+        return []  # The run is an undo, or part of one.
+    back = {flow.id: flow for tie in ties if (flow := interests.flow_of(tx, tie)) and interests.went_back(flow, tie)}
+    return [flow for flow in back.values() if not any(above.id in back for above in interests.ancestors(tx, flow))]
 
 
-def revoke(tx: Txn, job: Record) -> bool:
-    """Stop a job from running. A body that has begun runs to its end, and is not tried again."""
-    if job.phase in (Phase.SUCCEEDED, Phase.CANCELLED):
+def revoke(tx: Transaction, run: Run) -> bool:
+    """Stop a run, and the next one that waits for it. A body that has begun runs to its end, but is not tried again."""
+    if run.phase in (Phase.SUCCEEDED, Phase.CANCELLED):
         return False
-    if job.revoked and job.phase is not Phase.FAILED:
-        if job.phase is Phase.PARKED:  # A member that it had to wait for may be gone by now.
-            job.revoking = -1
-            jobs.park(tx, job)
+    if run.revoked and run.phase is not Phase.FAILED:
+        if run.phase is Phase.PARKED:  # A member that it had to wait for may be gone by now.
+            run.mode = Mode.REVOKE
+            park(tx, run)
         return False
-    if job.kind is Kind.UNDO:  # The undo goes on. Only the run that waits for it can be revoked.
-        job.revoked = job.again is not None
-        tx.save(job)
-        return job.revoked
-    if job.kind is Kind.RELAY and job.cursor and not job.counts.open:
+    if isinstance(run, Relay) and run.counts.members and not run.counts.open:
         return False  # Its job has ended, and the canvas has to hear how.
-    job.revoked, job.again, job.sent_again = True, None, False
-    tx.save(job)
-    if job.phase is Phase.FAILED:
-        jobs.reopen(tx, job)
-    if job.kind is not Kind.TASK:
-        job.resuming, job.restart = None, False
-        jobs.park(tx, job)
-    elif job.phase is not Phase.RUNNING:
-        job.error = Failure.of(Cancelled, f"{job} was revoked")
-        jobs.end(tx, job, Phase.CANCELLED)
+    _revoke_next(tx, run)
+    lifecycle.revoke(tx, run)
     return True
 
 
-def resolve(tx: Txn, job: Record, result: str) -> bool:
-    """Declare a job done."""
-    if job.phase is Phase.SUCCEEDED:
+def _revoke_next(tx: Transaction, run: Run) -> None:
+    if run.current and (waiting := tx.get(run.next, Run)) and not waiting.ended:
+        lifecycle.revoke(tx, waiting)
+
+
+def resolve(tx: Transaction, run: Run, result: str) -> bool:
+    """Declare a run done."""
+    if run.being_undone:
+        raise InProgress(f"{run} is being undone. Retry or resolve its undo instead.")
+    if run.phase is Phase.SUCCEEDED:
         return False
-    if job.kind is Kind.UNDO:
-        raise InProgress(f"{job} is being undone. Retry or resolve its undo instead.")
-    _refuse_if_busy(job)
-    jobs.reopen(tx, job)
-    job.run = job.run or job.id
-    jobs.succeed(tx, job, result)
-    job.damaged = ""
+    _refuse_if_superseded(run)
+    _refuse_if_busy(run)
+    if isinstance(run, Damaged):
+        limiter.leave(tx, run)
+        run = lifecycle.become(tx, run, Task)
+    elif isinstance(run, Batch):
+        run.closed = True
+    outcomes.reopen(tx, run)
+    lifecycle.succeed(tx, run, values.store(tx, run, "result", result))
     return True
 
 
-def forget(tx: Txn, job: Record) -> bool:
-    """Delete a job, so that its key can run again. Flows that await it see it cancelled."""
-    _refuse_if_busy(job)
-    if job.phase not in ENDED:
-        job.again, job.error = None, Failure.of(Cancelled, f"{job} was forgotten")
-        jobs.end(tx, job, Phase.CANCELLED)
-    tx.delete(job.id)
+def forget(tx: Transaction, run: Run) -> bool:
+    """Delete a run, so that its key can run again. Flows that await it see it revoked."""
+    _refuse_if_busy(run)
+    if isinstance(run, Task) and run.being_undone and (undo := tx.get(run.undo, Run)) and not undo.ended:
+        raise InProgress(f"{run} is being undone. Wait until its undo has ended.")
+    if not run.ended:
+        _revoke_next(tx, run)
+        lifecycle.cancel(tx, run, Failure.of(Cancelled, f"{run} was forgotten"))
+    lifecycle.delete(tx, run)
     return True
 
 
-def _refuse_if_busy(job: Record) -> None:
-    if job.busy:
-        raise InProgress(f"{job} is still running. Revoke it, and wait until it has ended.")
+def _refuse_if_busy(run: Run) -> None:
+    if run.busy:
+        raise InProgress(f"{run} is still running. Revoke it, and wait until it has ended.")
 
 
-def set_paused(tx: Txn, task: str, paused: bool) -> None:
-    id = gates.pause_id(task)
-    if paused and not tx.get(id):
-        tx.system(id, Kind.GATE, Phase.FLAG, task)
-    elif not paused and tx.get(id):
-        tx.delete(id)
+def _refuse_if_superseded(run: Run) -> None:
+    if run.superseded:
+        raise Superseded(f"{run} has been superseded by job {run.next}, which has the same key. Act on that one.")
+
+
+def set_paused(tx: Transaction, task: str, paused: bool) -> None:
+    pause = tx.get(limiter.pause_id(task), Record)
+    if paused and not pause:
+        tx.create_own(Pause, limiter.pause_id(task), Phase.FLAG, task)
+    elif pause and not paused:
+        tx.delete(pause)

@@ -1,126 +1,157 @@
-"""What every kind of flow does with its members: read their steps, call them off, and end with them."""
+"""What every kind of flow does with its members: send them, call them off, and end with them."""
 
 from msgspec.structs import replace
 
-from ..errors import Cancelled, DamagedRecord, KeyConflict
+from ..errors import Cancelled, DamagedRecord, Deadlock, JobNotFound, KeyConflict
+from ..model.interests import Interest, Member, load_member
 from ..model.keys import digest
-from ..model.record import FAILURE, PENDING, REVOKED, Failure, Member, Order, Phase, Record, Waiter, encode, load_member
-from ..stores import NEVER
-from . import actions, jobs, waiters
-from .steps import part_data
-from .txn import Txn
+from ..model.rows import FAILURE, PENDING, REVOKED, SUCCESS, Lane, Phase
+from ..model.runs import Damaged, Flow, Mode, Run, Task
+from ..model.specs import Failure, JobSpec
+from ..model.stored import encode
+from ..stores import Part
+from . import interests, lifecycle, outcomes, submit, values
+from .transaction import MissingPart, Transaction
 
-STEP = 250  # Members handled in one commit.
-
-
-def member(tx: Txn, flow: Record, name: str | int) -> Member:
-    return load_member(part_data(tx, flow, str(name)))
-
-
-def bound(tx: Txn, order: Order, result: str, identity: str) -> Order:
-    """An order, completed with a result if it takes one."""
-    if not order.partial:
-        return order
-    order = tx.world.bind(order, result, identity)
-    order.unbound = order.error
-    return order
+PAGE = 250  # Members handled in one commit.
+_BEGUN = {Mode.RESUME: Mode.RESUMED, Mode.RETRY: Mode.RETRIED, Mode.REVOKE: Mode.REVOKED}
 
 
-def fed(tx: Txn, flow: Record, step: Order) -> Order:
-    """A first step, completed with the result that its flow was given."""
-    return bound(tx, step, tx.value(flow, "args"), flow.identity) if step.partial else step
+def member(tx: Transaction, flow: Run, slot: str | int) -> Member:
+    return load_member(tx.part_data(flow.id, str(slot)))
 
 
-def hurry(tx: Txn, flow: Record) -> None:
-    """The flow has more to do than fits one commit."""
-    tx.save(flow)
-    if flow.phase is Phase.PARKED:
-        flow.due = min(flow.due % NEVER, tx.now)
+def take_request(flow: Run) -> bool:
+    """Whether the flow has been resumed or revoked since it was last advanced."""
+    asked, flow.mode = flow.mode in _BEGUN, _BEGUN.get(flow.mode, flow.mode)
+    return asked
 
 
-def call_off(tx: Txn, flow: Record) -> bool:
-    """Revoke the next unfinished members that nobody else wants, and let go of the others. True when done."""
-    parts = tx.tagged(flow, [PENDING, FAILURE], flow.revoking, STEP) if flow.counts.open or flow.counts.failed else []
-    found = [load_member(part.data) for part in parts]
-    tx.load(member.awaited for member in found)
-    for part, member in zip(parts, found, strict=True):
-        flow.revoking = part.position
-        tx.save(flow)
-        job = tx.get(member.awaited)
-        tx.check(member.awaited)
-        mine = [w for w in job.waiters if (w.run, w.name) == (flow.run, part.name)] if job else []
-        if job and mine and mine[0].state == FAILURE:
-            if revoke_failed(tx, job, mine[0]):
-                job.expired = flow.expired  # A flow that leaves its key free does so for its members too.
-            continue
-        if not job or not mine or mine[0].state != PENDING:
-            # Either it has ended since it was listed, or it lost its waiters to damage and will never report.
-            if not (job and job.damaged) and part.tag == PENDING and tx.part(flow, part.name) == part:
-                tx.put(replace(part, tag=REVOKED, data=encode(replace(member, state=REVOKED))), flow.id, PENDING)
-            continue
-        others = any(waiter.state == PENDING and waiter.run != flow.run for waiter in job.waiters)
-        if job.sent or job.again or others or mine[0].next_run:
-            job.waiters = tuple(waiter for waiter in job.waiters if waiter not in mine)
-            if not job.sent_again and not any(waiter.next_run for waiter in job.waiters):
-                job.again = None
-            tx.save(job)
-            waiters.mark(tx, mine[0], replace(member, state=REVOKED, task=job.task))
+def bound(tx: Transaction, spec: JobSpec, result: str, identity: str) -> JobSpec:
+    """A spec, with the result before it if it takes one."""
+    if not spec.partial:
+        return spec
+    return replace(tx.world.bind(spec, values.read(tx, result), identity), given=result, given_identity=identity)
+
+
+def send(tx: Transaction, flow: Run, slot: str, position: int, spec: JobSpec, before: Member | None = None) -> None:
+    """Send a member. `before` is what the flow's slot has held so far."""
+    earlier = tx.get(before.awaited, Run) if before else None
+    same = earlier if before and earlier and before.key in ("", spec.key) and _still_counts(earlier, before) else None
+    if earlier and not same:
+        interests.withdraw(tx, earlier, flow.id, slot)
+    was = before.state if before else ""
+    interest = Interest(flow=flow.id, kind=flow.kind, slot=slot, position=position, state=was, undoable=bool(spec.undo))
+    if same and before and before.batch_wait:  # The member itself has succeeded. It is its batches that failed.
+        wait_for(tx, flow, replace(interest, undoable=False), None, same)
+    else:
+        wait_for(tx, flow, interest, spec, same)
+    # A step that failed with a result which has since been undone must not be retried along with other failures.
+    if earlier and not same and _is_abandoned(tx, earlier):
+        lifecycle.revoke(tx, earlier)
+        earlier.frees_key = True
+
+
+def _still_counts(run: Run, before: Member) -> bool:
+    if run.phase is Phase.SUCCEEDED:
+        return not (isinstance(run, Task) and run.undo) and (run.ttl != 0 or before.state == SUCCESS)
+    return bool(before.batch_wait) or (run.phase in (Phase.FAILED, Phase.CANCELLED) and not run.superseded)
+
+
+def send_again(tx: Transaction, flow: Run, interest: Interest, id: str) -> None:
+    """Send a member by its id, for a flow that keeps no spec of it."""
+    run = tx.get(id, Run)
+    if run and run.superseded and not run.succeeded:
+        interests.withdraw(tx, run, flow.id, interest.slot)
+        run = submit.latest(tx, run.key)
+    if run and run.phase is not Phase.FORGOTTEN:
+        wait_for(tx, flow, interest, None, run)
+    else:
+        outcomes.mark_refused(tx, interest, JobNotFound(f"Job {id} has been forgotten"), Member(run=id))
+
+
+def wait_for(tx: Transaction, flow: Run, interest: Interest, spec: JobSpec | None, run: Run | None) -> Run | None:
+    """Have the flow wait for this run, or else for the one that the spec leads to. Returns None if it is refused."""
+    if interest.state:
+        interest = outcomes.mark(tx, interest, Member())  # So that reviving the run does not reopen this very slot.
+    try:
+        holder = run or (spec and tx.holder(spec.key, guess=True))
+        if holder and (holder.being_undone or (holder.has_members and not holder.succeeded)):
+            interests.refuse_cycle(tx, flow, holder)
+        if run:
+            submit.resubmit(tx, run, spec, flow.forced)
         else:
-            actions.revoke(tx, job)
-    if len(parts) == STEP:
-        hurry(tx, flow)
-    return len(parts) < STEP
+            assert spec
+            run, _ = submit.submit(tx, replace(spec, parent=flow.id), flow.forced)
+    except MissingPart:
+        raise
+    except (KeyConflict, Deadlock, DamagedRecord) as error:
+        task = Lane.parse(spec.lane).task if spec else ""
+        outcomes.mark_refused(tx, interest, error, Member(run=run.id if run else "", task=task))
+        return None
+    outcomes.join(tx, run, interest)
+    return run
 
 
-def revoke_failed(tx: Txn, job: Record, tie: Waiter | None = None) -> bool:
-    """Revoke a failed job that nobody wants any more, or it would be retried along with other failures."""
-    if job.phase is not Phase.FAILED or job.unknown or job.damaged or job.sent:
-        return False
-    for waiter in job.waiters:
-        if (flow := waiters.flow_of(tx, waiter)) and not flow.revoked:
-            tx.check(flow.id)  # It may be leaving the job to this one at the same moment.
-            return False
-    job.waiters = tuple(waiters.mark_open(tx, job, waiter) if waiter == tie else waiter for waiter in job.waiters)
-    return actions.revoke(tx, job)
+def call_off(tx: Transaction, flow: Run, after: int = -1) -> int | None:
+    """Revoke a page of unfinished members, or withdraw from those that others want. Returns where to go on."""
+    parts = tx.tagged(flow.id, [PENDING, FAILURE], after, PAGE) if flow.counts.open or flow.counts.failed else []
+    tx.load(load_member(part.data).awaited for part in parts)
+    for part in parts:
+        _call_off(tx, flow, part)
+    return parts[-1].position if len(parts) == PAGE else None
+
+
+def _call_off(tx: Transaction, flow: Run, part: Part) -> None:
+    listed = load_member(part.data)
+    run = tx.get(listed.awaited, Run)
+    interest = run and interests.find(tx, run, flow.id, part.name)
+    if not run or not interest or interest.withdrawn:
+        # It has either ended since it was listed, or lost its interests to damage and will never report.
+        if part.tag == PENDING and not isinstance(run, Damaged) and tx.fresh_part(flow.id, part.name) == part:
+            tx.put_counted(replace(part, tag=REVOKED, data=encode(replace(listed, state=REVOKED))), PENDING)
+    elif interest.state == PENDING and run.ended:
+        outcomes.tell(tx, run, interest)  # Its notice has yet to reach this flow.
+    elif interest.state == PENDING and not interests.is_wanted(tx, run, but=flow.id):
+        lifecycle.revoke(tx, run)  # The flow still waits: a body that has begun may succeed, and need its undo.
+    elif interest.state == PENDING:
+        interest = outcomes.mark(tx, interest, replace(listed, state=REVOKED, task=run.task))
+        interests.save(tx, run, replace(interest, withdrawn=True))
+    elif interest.state == FAILURE and _is_abandoned(tx, run, flow.id):
+        interests.save(tx, run, outcomes.mark(tx, interest, replace(listed, state=PENDING, error=None)))
+        lifecycle.revoke(tx, run)
+        run.frees_key = flow.frees_key
+    elif interest.state == FAILURE:
+        interests.withdraw(tx, run, flow.id, part.name)
+
+
+def _is_abandoned(tx: Transaction, run: Run, but: str = "") -> bool:
+    """It has failed and nobody wants it, so a retry of all failures must not pick it up."""
+    failed = run.phase is Phase.FAILED and not (run.unknown or run.superseded or isinstance(run, Damaged))
+    return failed and not interests.is_wanted(tx, run, but=but)
 
 
 def error_of(member: Member) -> Failure:
-    return member.error or Failure.of(Cancelled, f"{member.task}[{member.job}] was revoked")
+    return member.error or Failure.of(Cancelled, f"{member.task}[{member.run}] was revoked")
 
 
-def fire(tx: Txn, flow: Record, name: str) -> None:
-    """Send one of a flow's callbacks, once."""
-    if flow.hooks and name in flow.hooks and name not in flow.fired:
+def callback(tx: Transaction, flow: Flow, name: str) -> JobSpec | None:
+    """One of a flow's callbacks, unless it has been sent."""
+    if not flow.callbacks or name not in flow.callbacks or name in flow.fired:
+        return None
+    return replace(bound(tx, flow.callbacks[name], encode(flow.status), digest(flow.seed, name)), parent=flow.id)
+
+
+def fire(tx: Transaction, flow: Flow, name: str) -> None:
+    if spec := callback(tx, flow, name):
         flow.fired += (name,)
-        tx.save(flow)
-        deliver(tx, bound(tx, flow.hooks[name], encode(flow.status), digest(flow.run, name)))
+        submit.send_unattended(tx, spec)
 
 
-def can_fire(tx: Txn, flow: Record, name: str) -> bool:
-    """Whether a callback can be made here, for a caller that must not raise. It may be what the flow is stuck on."""
-    try:
-        return bool(flow.hooks and bound(tx, flow.hooks[name], encode(flow.status), digest(flow.run, name)))
-    except Exception:
-        return False
-
-
-def deliver(tx: Txn, order: Order) -> None:
-    """Submit an order whose sender can no longer be told of an error: that becomes a failed job instead."""
-    try:
-        jobs.submit(tx, order)
-    except (KeyConflict, DamagedRecord) as error:
-        id = digest("refused", order.id, order.fingerprint)
-        jobs.submit(tx, replace(order, id=id, error=Failure.of(type(error), str(error))))
-
-
-def give_up(tx: Txn, flow: Record, error: Failure) -> None:
+def give_up(tx: Transaction, flow: Run, error: Failure) -> None:
     if flow.revoked:
-        flow.error = error
-        jobs.end(tx, flow, Phase.CANCELLED)
-    else:
+        lifecycle.cancel(tx, flow, error)
+        return
+    if isinstance(flow, Flow):
         fire(tx, flow, "on_failure")
-        jobs.fail(tx, flow, error)
-
-
-def revocation(flow: Record) -> Failure:
-    return Failure.of(Cancelled, f"{flow} was revoked")
+    lifecycle.fail(tx, flow, error)

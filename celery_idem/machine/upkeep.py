@@ -1,143 +1,154 @@
-"""Moves records on that nobody is running: flows whose members changed, and whatever has fallen due."""
+"""Moves on what nobody is running: flows whose members have changed, and whatever has fallen due."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 from celery.exceptions import SoftTimeLimitExceeded, WorkerLostError
 from msgspec import DecodeError, ValidationError
 
 from ..errors import DamagedRecord, StoreUnavailable
-from ..model.record import ENDED, FOREVER, SECOND, Failure, Kind, Phase, Record
-from ..stores import NEVER
-from . import chains, gates, groups, jobs, members, runs, waiters
-from .txn import Moved, Txn
+from ..model.housekeeping import Alias, Limiter, Notice, RevokedId, Trash
+from ..model.rows import ENDED, FOREVER, NEVER, SECOND, Phase
+from ..model.runs import Batch, BatchWait, Chain, Damaged, Flow, Group, Record, Relay, Replaced, Run, Task
+from ..model.specs import Failure
+from . import attempts, chain, group, interests, lifecycle, limiter, members, outcomes, single, submit
+from .schedule import hurry, schedule
+from .transaction import MissingPart, Transaction
 
-BUDGET = 1000  # Records written in one commit, after which flows wait for the next.
 PUT_OFF = SECOND
 TRIES = 10  # Of an advance that raises. The wait doubles, so they take about eight minutes.
-_DAMAGE = (DamagedRecord, Moved, DecodeError, ValidationError)  # No wait mends these.
+_DAMAGE = (DamagedRecord, MissingPart, DecodeError, ValidationError)  # No wait mends these.
 
 
-def _empty_trash(tx: Txn, trash: Record) -> None:
-    tx.delete(trash.id)
-    tx.drop(trash.owner, trash.cursor)
+def _empty_trash(tx: Transaction, trash: Trash) -> None:
+    tx.delete(trash)
+    tx.drop(trash.owner, trash.at_most)
 
 
-_ADVANCE: dict[Kind, Callable[[Txn, Record], None]] = {
-    Kind.CHAIN: chains.advance,
-    Kind.UNDO: chains.advance_undo,
-    Kind.RELAY: chains.advance_relay,
-    Kind.AWAY: chains.advance_away,
-    Kind.GROUP: groups.advance,
-    Kind.BATCH: groups.advance,
-    Kind.TAIL: groups.advance,
-    Kind.GATE: gates.advance,
-    Kind.TRASH: _empty_trash,
+_ADVANCE: dict[type, Callable[[Transaction, Any], None]] = {
+    Chain: chain.advance,
+    Group: group.advance,
+    Batch: group.advance,
+    BatchWait: group.advance,
+    Replaced: single.advance_replaced,
+    Relay: single.advance_relay,
+    Limiter: limiter.advance,
+    Notice: outcomes.advance_notice,
+    Alias: submit.advance_alias,
+    Trash: _empty_trash,
+    RevokedId: Transaction.delete,
 }
 
 
 class Stuck(Exception):
-    """Advancing this flow raised, which spoilt the Txn. The decision has to be made again without it."""
+    """Advancing this record raised, which spoilt the transaction. The decision has to be made again without it."""
 
-    def __init__(self, flow: Record) -> None:
-        self.flow = flow
+    def __init__(self, record: Record) -> None:
+        self.record = record
 
 
-def advance_stirred(tx: Txn, stuck: dict[str, Failure | None]) -> None:
-    """`stuck` holds flows that cannot be advanced: with their error, or None if another worker can do it."""
-    while tx.stirred:
-        id = next(iter(tx.stirred))
-        del tx.stirred[id]
-        flow = tx.get(id)
-        if not flow or flow.kind is Kind.TASK:
+def advance_notified(tx: Transaction, stuck: dict[str, Failure | None]) -> None:
+    """`stuck` holds what cannot be advanced: with its error, or None if another worker can do it."""
+    while tx.notified:
+        id = next(iter(tx.notified))
+        del tx.notified[id]
+        record = tx.get(id, Record)
+        if not record or type(record) not in _ADVANCE:
             continue
-        if flow.phase not in (Phase.PARKED, Phase.UPKEEP) and not (flow.kind is Kind.BATCH and flow.token):
+        if record.phase not in (Phase.PARKED, Phase.UPKEEP) and not (isinstance(record, Batch) and record.token):
             continue
-        if failure := stuck.get(id):
-            tx.check(id)
-            _stumble(tx, flow, failure)
+        if (failure := stuck.get(id)) and isinstance(record, Run):
+            _stumble(tx, record, failure)
         elif id in stuck:
-            _put_off(tx, flow, tx.now + PUT_OFF)
-        elif len(tx.saved) > BUDGET:
-            _put_off(tx, flow, tx.now)
+            _put_off(record, tx.now + PUT_OFF)
+        elif tx.full:
+            _put_off(record, tx.now)
         else:
-            if flow.kind is not Kind.RELAY:  # Whose count is also of the runs that it has lost.
-                flow.crashes = 0
+            if isinstance(record, Flow):  # A relay's count is also of the attempts that it has lost.
+                record.crashes = 0
             try:
-                _ADVANCE[flow.kind](tx, flow)
+                _ADVANCE[type(record)](tx, record)
             except (StoreUnavailable, SoftTimeLimitExceeded):
                 raise
             except Exception as error:
-                raise Stuck(flow) from error
+                raise Stuck(record) from error
 
 
-def _put_off(tx: Txn, flow: Record, until: int) -> None:
-    if not flow.token:  # A batch is advanced when its producer lets go.
-        flow.due = until
-        tx.save(flow)
+def _put_off(record: Record, until: int) -> None:
+    if not record.token:  # A batch is advanced when its producer lets go.
+        record.due = until
 
 
-def _stumble(tx: Txn, flow: Record, error: Failure) -> None:
+def _stumble(tx: Transaction, flow: Run, error: Failure) -> None:
     """An advance raised. The cause may pass, so the flow gives up only on damage or after many tries."""
-    # However many members stir it during a wait, that is one try.
+    # However many members notify it during a wait, that is one try.
     if not flow.crashes or _next_try(flow) <= tx.now:
         flow.crashes = min(flow.crashes + 1, TRIES)
-        runs.note_attempt(tx, flow, error)
-    hopeless = flow.crashes == TRIES or any(map(error.is_a, _DAMAGE))
-    if not hopeless or flow.phase is Phase.UPKEEP:  # A gate that failed would hold its line for ever.
-        _put_off(tx, flow, _next_try(flow))
-    elif flow.kind is Kind.CHAIN and flow.undos and flow.undoing is None and not flow.counts.open:
-        chains.turn_back(tx, flow, error)
+        attempts.note_attempt(tx, flow, error)
+    if flow.crashes < TRIES and not any(map(error.is_a, _DAMAGE)):
+        _put_off(flow, _next_try(flow))
+    elif isinstance(flow, Chain) and flow.undos and not flow.cause and not flow.counts.open:
+        chain.turn_back(flow, error)
+        hurry(tx, flow)
     else:
-        if members.can_fire(tx, flow, "on_failure"):
+        if isinstance(flow, Flow) and _can_fire(tx, flow):
             members.fire(tx, flow, "on_failure")
         flow.crashes = 0
-        jobs.fail(tx, flow, error)
+        lifecycle.fail(tx, flow, error)
 
 
-def _next_try(flow: Record) -> int:
+def _can_fire(tx: Transaction, flow: Flow) -> bool:
+    """The callback may be the very thing that the flow is stuck on."""
+    with suppress(Exception):
+        return bool(members.callback(tx, flow, "on_failure"))
+    return False
+
+
+def _next_try(flow: Run) -> int:
     return flow.history[-1].ended + (PUT_OFF << (flow.crashes - 1))
 
 
 def due_at(phase: Phase, due: int, keep: int) -> int:
-    """When a record with this place next needs tending."""
+    """When a row that lies here next needs seeing to."""
     if phase in ENDED:
         return NEVER if keep == FOREVER else due + keep * SECOND
-    return NEVER if phase in (Phase.READY, Phase.HELD, Phase.FLAG) else due
+    return NEVER if phase in (Phase.READY, Phase.HELD, Phase.NEXT, Phase.FLAG) else due
 
 
-def tend(tx: Txn, id: str, lapsed: int = 0) -> None:
+def run_due(tx: Transaction, id: str, lapsed: int = 0) -> None:
     """Do what is due for a record. It decides from the record as it is, so it is safe at any time.
 
     A lease is taken back only if it ended by the time `lapsed`: the caller knows whether the store was away.
     """
-    record = tx.get(id)
-    if not record:
+    if not (record := tx.get(id, Record)):
         return
-    if due_at(record.phase, record.due, record.keep) > (lapsed if record.phase is Phase.RUNNING else tx.now):
+    due = due_at(record.phase, record.due, record.keep if isinstance(record, Run) else 0)
+    if due > (lapsed if record.phase is Phase.RUNNING else tx.now):
         return
     tx.if_unrenewed.add(id)
-    if record.phase in ENDED:
+    if not isinstance(record, Run):
+        tx.notify(id)
+    elif record.ended:
         _prune(tx, record)
-    elif record.damaged:
-        if not (record.phase is Phase.UPKEEP and gates.mend(tx, id)):
+    elif isinstance(record, Damaged):
+        if not (record.phase is Phase.UPKEEP and limiter.rebuild(tx, id)):
             set_aside(tx, record)
     elif record.phase is Phase.RUNNING:
-        runs.crash(tx, record, Failure.of(WorkerLostError, "Its lease ran out."))
-    elif record.phase is Phase.UPKEEP:
-        tx.stir(id)
+        attempts.crash(tx, record, Failure.of(WorkerLostError, "Its lease ran out."))
     else:
-        jobs.schedule(tx, record, tx.now)
+        schedule(tx, record, tx.now)
 
 
-def set_aside(tx: Txn, damaged: Record) -> None:
+def set_aside(tx: Transaction, damaged: Damaged) -> None:
     assert damaged.error
-    jobs.fail(tx, damaged, damaged.error)
+    lifecycle.fail(tx, damaged, damaged.error)
 
 
-def _prune(tx: Txn, job: Record) -> None:
-    # A flow can only be resumed while its failed members are there.
-    if job.counts.open or any(waiters.flow_of(tx, waiter) for waiter in job.waiters):
-        job.keep *= 2
-        tx.save(job)
+def _prune(tx: Transaction, run: Run) -> None:
+    awaits_undo = isinstance(run, Task) and run.being_undone and tx.get(run.undo, Run)
+    if run.counts.open or awaits_undo or interests.is_wanted(tx, run, interests.Need.RECORD):
+        while due_at(run.phase, run.due, run.keep) <= tx.now:  # In steps, since each length is an index of its own.
+            run.keep += run.keep // 4 + 1
     else:
-        tx.delete(job.id)
+        lifecycle.delete(tx, run)

@@ -15,12 +15,13 @@ from kombu.exceptions import ContentDisallowed, DecodeError
 from kombu.utils.json import JSONEncoder, object_hook
 
 from ..errors import BadArguments, ConfigError, DamagedRecord, ResultUnavailable
-from .record import Failure
+from .specs import Failure
 
 LARGEST = 16 * 2**20
 # Stored text is kombu's JSON, unless it starts with one of these marks.
 OTHER_FORMAT = "!"
 UNAVAILABLE = "?"
+REFERENCE = "@"  # Followed by "owner/part/size": the text is in that part.
 CUT = " [...] "  # What `printable` leaves of a middle.
 
 _encode = JSONEncoder(separators=(",", ":")).encode
@@ -42,6 +43,10 @@ def dumps(value: Any, serializer: str = "json", what: str = "The value") -> str:
     if len(text) > LARGEST:
         raise BadArguments(f"{what} cannot be stored: {len(text):,} bytes is above the limit of 16 MiB")
     return text
+
+
+def is_reference(text: str) -> bool:
+    return text.startswith(REFERENCE)
 
 
 def serializer_of(text: str) -> str | None:
@@ -85,8 +90,6 @@ def join_results(results: Sequence[str], serializer: str, accept: Collection[str
     """The stored form of the list of these results."""
     if unavailable := next((text for text in results if text[0] == UNAVAILABLE), None):
         return unavailable
-    if sum(map(len, results)) > LARGEST:
-        return f"{UNAVAILABLE}The group's results add up to more than 16 MiB; read them with .members()"
     if any(text[0] == OTHER_FORMAT for text in results):
         return dump_result([loads(text, accept) for text in results], serializer, "a group")
     return f"[{','.join(results)}]"

@@ -1,11 +1,12 @@
-"""The `Limit` option. What enforces it is in machine/gates.py."""
+"""The `Limit` option. What enforces it is in machine/limiter.py."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ..errors import ConfigError, to_seconds
-from .record import SECOND, Gate
+from .rows import SECOND
+from .specs import LimitSpec
 
 _PERIODS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -36,8 +37,9 @@ class Limit:
             raise ConfigError(f'Limit.rate must look like "20/s", "100/m", "5/h" or "1/d", not {self.rate!r}')
         return _PERIODS[match[2]] / float(match[1])
 
-    def gate(self, id: str) -> Gate:
-        return Gate(id, self.concurrency or 0, max(1, round(self.interval() * SECOND)) if self.rate else 0)
+    def spec(self, id: str) -> LimitSpec:
+        interval = max(1, round(self.interval() * SECOND)) if self.rate else 0
+        return LimitSpec(id=id, concurrency=self.concurrency or 0, interval=interval)
 
     def shared(self, others: Iterable["Limit | None"]) -> "Limit":
         """This limit, with the strictest concurrency and rate among those that have its name."""

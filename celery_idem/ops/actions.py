@@ -7,11 +7,11 @@ from functools import partial
 
 from ..api.job import get_job
 from ..api.queries import ACTIONS, Cursor, Selection
-from ..errors import BadArguments, InProgress, JobNotFound
+from ..errors import BadArguments, InProgress, JobNotFound, Superseded
 from ..machine import actions
-from ..machine.txn import Txn
+from ..machine.transaction import Transaction
 from ..model import codec
-from ..model.record import Kind, Record
+from ..model.runs import Run
 from ..runtime.calls import is_idempotent
 from ..runtime.engine import Engine
 from .overview import Overview
@@ -39,7 +39,7 @@ def by_ids(engine: Engine, action: str, ids: Sequence[str], result: object = Non
             job = get_job(id, engine.app)
             changed = job.resolve(result) if action == "resolve" else getattr(job, action)()
             yield id, "" if changed else f"There is nothing to {action} in job {id}, which is {job.state}"
-        except (InProgress, JobNotFound) as error:
+        except (InProgress, JobNotFound, Superseded) as error:
             yield id, str(error)
 
 
@@ -47,9 +47,9 @@ def by_filter(selection: Selection, action: str, result: object = None) -> Itera
     """As `Selection.steps`."""
     text = codec.dumps(result, selection.engine.app.conf.result_serializer, "The result")
 
-    def resolve(tx: Txn, job: Record) -> bool:
+    def resolve(tx: Transaction, job: Run) -> bool:
         # A flow has its failed step's error, and resolving it too would skip the steps after that one.
-        return (job.kind is Kind.TASK or job.task == selection.task) and actions.resolve(tx, job, text)
+        return (not job.has_members or job.task == selection.task) and actions.resolve(tx, job, text)
 
     return selection.steps(resolve if action == "resolve" else ACTIONS[action])
 

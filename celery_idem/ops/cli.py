@@ -14,7 +14,8 @@ import msgspec
 from ..api.job import get_job
 from ..api.queries import Selection, find_jobs
 from ..errors import IdemError, StoreUnavailable
-from ..model.record import ENDED, FAILURE, Kind, Phase
+from ..model.rows import ENDED, FAILURE, Phase
+from ..model.runs import Flow
 from ..runtime.engine import Engine
 from ..runtime.sweeper import sweep
 from . import actions, details, terminal, words
@@ -129,7 +130,7 @@ def watch(id: str, timeout: float | None, as_json: bool) -> None:
     with terminal.progress(hidden=as_json) as draw:
         while True:
             record = get_job(id, engine.app).snapshot
-            now = {"state": record.state, **(record.status if record.kind is not Kind.TASK else {"id": record.id})}
+            now = {"state": record.state, **(record.status if isinstance(record, Flow) else {"id": record.id})}
             if now != last:
                 _print(as_json, last := now, lambda: draw(record))  # noqa: B023
             if record.phase in ENDED or time.monotonic() > deadline:

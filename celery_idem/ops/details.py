@@ -7,26 +7,15 @@ from itertools import islice
 
 from msgspec import Struct
 
-from ..api.job import get_job
+from ..api.job import get_job, remembered
 from ..api.queries import Cursor, Selection, cursor
-from ..machine.steps import steps_from
-from ..machine.txn import TAGS, Moved, Txn, list_parts
-from ..model.record import (
-    ENDED,
-    FAILURE,
-    PENDING,
-    REVOKED,
-    SECOND,
-    SUCCESS,
-    BatchStatus,
-    Kind,
-    Lane,
-    Member,
-    Order,
-    Phase,
-    Record,
-    load_member,
-)
+from ..machine import steps
+from ..machine.transaction import MissingPart, list_parts
+from ..model.interests import load_member
+from ..model.records import load_run
+from ..model.rows import ENDED, FAILURE, MEMBER_STATES, PENDING, REVOKED, SECOND, STATES, SUCCESS, Lane, Phase
+from ..model.runs import Batch, BatchStatus, Chain, Flow, Replaced, Run, Task
+from ..model.specs import JobSpec, Kind
 from ..runtime.engine import Engine
 from ..runtime.waker import place
 from ..stores import Part
@@ -71,6 +60,7 @@ class Node(Struct):
     members: "list[Node]" = []
     earlier: int = 0  # How many members are left out, before and after those.
     later: int = 0
+    undone: bool = False
 
 
 class Details(Struct):
@@ -84,30 +74,31 @@ class Details(Struct):
     history: list[Try]
     flows: list[Line]  # Those that wait for it, or saw it fail.
     batches: list[Line]  # Those that it opened.
+    undo: Line | None
     status: BatchStatus | None
     tree: Node | None
 
 
-def line(engine: Engine, record: Record, shown: Shown | None = None) -> Line:
+def line(engine: Engine, record: Run, shown: Shown | None = None) -> Line:
     shown, lane = shown or Shown(engine, record), Lane.parse(record.lane)
     time = None if record.phase is Phase.RUNNING else moment(record.time)
     when = relative(record.time, engine.clock.now()) if time else "running"
-    call = shown.call or _outline(record)
+    call = _outline(record) if isinstance(record, Flow) else shown.call
     return Line(record.id, lane.task, lane.queue, record.state, time, when, call, shown.error, record.attempts)
 
 
-def _outline(flow: Record) -> str:
+def _outline(flow: Flow) -> str:
     """What tells flows apart in a list, as they have no arguments."""
-    names = [Lane.parse(step.lane).task.removeprefix("celery_idem.") for step in flow.steps if step.lane]
+    names = [Lane.parse(step.lane).task.removeprefix("celery_idem.") for step in flow.steps]
     return ", ".join(names) or (words.jobs(flow.size) if flow.size else "")
 
 
 def searched(selection: Selection, text: str) -> Selection:
     """Narrow a selection to the jobs that show this text. What is masked cannot be searched for."""
 
-    def shows(record: Record) -> bool:
+    def shows(record: Run) -> bool:
         shown = Shown(selection.engine, record)
-        error = shown.error if record.kind is Kind.TASK else ""
+        error = shown.error if not record.has_members else ""
         # A few digits are part of some id by chance.
         by_id = len(text) >= SHORT_ID and record.id.startswith(text)
         return by_id or text.lower() in f"{record.task}({shown.call}) {error}".lower()
@@ -132,32 +123,22 @@ def counted(selection: Selection) -> Count:
     return Count.sum(Count(number, number == CAP) for number in selection.counts(CAP))
 
 
-def members(engine: Engine, flow: Record, tag: str = "", after: int = -1) -> tuple[list[Line], int | None]:
+def members(engine: Engine, flow: Run, tag: str = "", after: int = -1) -> tuple[list[Line], int | None]:
     """A page of a flow's members, and the position to go on from."""
-    parts = list_parts(engine.store, flow, [tag] if tag else TAGS, after, ROWS + 1)
+    parts = list_parts(engine.store, flow.id, [tag] if tag else MEMBER_STATES, after, ROWS + 1)
     found = [line(engine, record) for record in _remembered(engine, parts[:ROWS])]
     return found, parts[ROWS - 1].position if len(parts) > ROWS else None
 
 
-def _remembered(engine: Engine, parts: Sequence[Part]) -> list[Record]:
-    """Members as their flow saw them, even if a record has since been pruned or run again."""
-
-    def record(member: Member) -> Record:
-        own = Record.load(rows[member.job]) if member.job in rows else None
-        if own and (member.state == PENDING or own.run == member.run):
-            return own
-        kept = member.stand_in(own)
-        kept.version = own.version if own else ""
-        return kept
-
+def _remembered(engine: Engine, parts: Sequence[Part]) -> list[Run]:
     found = [load_member(part.data) for part in parts]
-    rows = engine.store.read([member.job for member in found])
-    return [record(member) for member in found]
+    rows = engine.store.read([member.run for member in found])
+    return [remembered(member, load_run(rows[member.run]) if member.run in rows else None) for member in found]
 
 
-def details(engine: Engine, id: str) -> tuple[Record, Details]:
+def details(engine: Engine, id: str) -> tuple[Run, Details]:
     record = get_job(id, engine.app).snapshot
-    shown, is_flow = Shown(engine, record, brief=False), record.kind is not Kind.TASK
+    shown, is_flow = Shown(engine, record, brief=False), record.has_members
     job, text = line(engine, record, shown), shown.masks.text
     history, trace = [], ""
     for attempt in reversed(record.history):
@@ -168,7 +149,8 @@ def details(engine: Engine, id: str) -> tuple[Record, Details]:
         history.append(Try(moment(attempt.ended), took, attempt.worker, message, text(trace)))
 
     def related(ids: Sequence[str]) -> list[Line]:
-        return [line(engine, Record.load(row)) for row in engine.store.read(ids[:WIDTH]).values()]
+        runs = map(load_run, engine.store.read(ids[:WIDTH]).values())
+        return [line(engine, run) for run in runs if run.phase in STATES]
 
     return record, Details(
         job=job,
@@ -179,19 +161,24 @@ def details(engine: Engine, id: str) -> tuple[Record, Details]:
         duplicates=record.counts.duplicates,
         outcome_unknown=record.unknown,
         history=history[::-1],
-        flows=related([waiter.flow for waiter in record.waiters]),
-        batches=related(record.batches),
-        status=record.status if is_flow else None,
+        flows=related([interest.flow for interest in record.interests if interest.slot]),
+        batches=related(record.batches if isinstance(record, Task) else ()),
+        undo=next(iter(related([record.undo] if isinstance(record, Task) and record.undo else ())), None),
+        status=record.status if isinstance(record, Flow) else None,
         tree=_Tree(engine).node(record) if is_flow else None,
     )
 
 
-def why(engine: Engine, job: Record) -> str:
+def why(engine: Engine, job: Run) -> str:
     """Why a job has not ended, or what it needs from a person."""
     if job.unknown:
         return "It was interrupted and may have had its effect. Find out, then resolve or retry it."
+    if job.being_undone:
+        return "It is being undone, and cannot run again until its undo has succeeded."
     if job.phase in ENDED:
         return ""
+    if job.phase is Phase.NEXT:
+        return f"It starts after job {job.after}, which has the same key."
     if job.revoked:
         return "It was revoked, and ends once what has begun has finished."
     if job.phase is Phase.PARKED or job.kind is Kind.BATCH:
@@ -202,9 +189,9 @@ def why(engine: Engine, job: Record) -> str:
         return "Its worker has gone silent, so another will take over." if job.due < overview.now else ""
     if job.task in overview.paused:
         return f"The task {job.task} is paused."
-    if job.phase is Phase.HELD and job.gate:
-        limits = [f"{job.gate.concurrency} at a time"] * bool(job.gate.concurrency)
-        limits += [f"one start every {span(job.gate.interval / SECOND)}"] * bool(job.gate.interval)
+    if job.phase is Phase.HELD and isinstance(job, Task) and job.limit:
+        limits = [f"{job.limit.concurrency} at a time"] * bool(job.limit.concurrency)
+        limits += [f"one start every {span(job.limit.interval / SECOND)}"] * bool(job.limit.interval)
         return f"It waits its turn under a limit: {' and '.join(limits)}."
     if job.due > overview.now:
         return f"It is backing off, and is tried again {due}." if job.phase is Phase.BACKOFF else f"It is due {due}."
@@ -216,62 +203,62 @@ def why(engine: Engine, job: Record) -> str:
     return f"It is next for a free worker that listens on the queue {queue} and knows its task."
 
 
-def _why_parked(engine: Engine, flow: Record) -> str:
-    if flow.kind is Kind.BATCH and not flow.closed:
+def _why_parked(engine: Engine, flow: Run) -> str:
+    if isinstance(flow, Batch) and not flow.closed:
         return "Its producer has not closed it yet."
-    if flow.kind is Kind.AWAY:
+    if isinstance(flow, Replaced) and not flow.step:
         return "It waits for the plain Celery tasks that replaced it."
-    if flow.kind is Kind.UNDO or flow.undoing is not None:
+    if isinstance(flow, Chain) and flow.cause:
         return "It waits for a step to be undone."
     if not flow.counts.open:
         return "It waits for a worker that knows its next task."
-    if flow.kind is Kind.CHAIN:
-        step = f"step {flow.cursor + 1:,} of {flow.size:,}"
-        tails = [load_member(part.data).tail for part in engine.store.tagged(flow.run, PENDING, -1, 1)]
-        return f"It waits for the batches that {step} opened." if any(tails) else f"It waits for {step}."
-    return f"It waits for {flow.counts.open:,} of its {flow.size:,} members."
+    if isinstance(flow, Chain):
+        step = f"step {flow.cursor:,} of {flow.size:,}"
+        waits = [load_member(part.data).batch_wait for part in engine.store.tagged(flow.id, PENDING, -1, 1)]
+        return f"It waits for the batches that {step} opened." if any(waits) else f"It waits for {step}."
+    return f"It waits for {flow.counts.open:,} of its {_size(flow):,} members."
+
+
+def _size(flow: Run) -> int:
+    return flow.size if isinstance(flow, Flow) else flow.counts.members
 
 
 class _Tree:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._room = engine, NODES
 
-    def node(self, record: Record, depth: int = 0) -> Node:
+    def node(self, record: Run, depth: int = 0) -> Node:
         node = Node(record.task, record.kind.value, record.state, record.id if record.version else "")
-        if record.kind is Kind.TASK or self._room <= 0 or depth > DEPTH:
+        node.undone = isinstance(record, Task) and record.undone
+        if not record.has_members or self._room <= 0 or depth > DEPTH:
             return node
         store, parts = self._engine.store, list[Part]()
-        if record.kind is Kind.CHAIN:
-            node.earlier = max(0, min(record.cursor - WIDTH // 2, record.size - WIDTH))
-            parts = list_parts(store, record, TAGS, node.earlier - 1, WIDTH)
-        elif record.kind is not Kind.BATCH:
+        if isinstance(record, Chain):
+            node.earlier = max(0, min(record.cursor - 1 - WIDTH // 2, record.size - WIDTH))
+            parts = list_parts(store, record.id, MEMBER_STATES, node.earlier - 1, WIDTH)
+        elif not isinstance(record, Batch):
             # What went wrong comes first in the choice of the few that are drawn.
-            wanted = (
-                part
-                for tag in (FAILURE, PENDING, REVOKED, SUCCESS)
-                for part in store.tagged(record.run, tag, -1, WIDTH)
-            )
+            states = (FAILURE, PENDING, REVOKED, SUCCESS)
+            wanted = (part for state in states for part in store.tagged(record.id, state, -1, WIDTH))
             parts = sorted(islice(wanted, WIDTH), key=lambda part: part.position)
         self._room -= len(parts)
         node.members = [self.node(member, depth + 1) for member in _remembered(self._engine, parts)]
-        if record.kind is Kind.CHAIN:
+        if isinstance(record, Chain):
             positions = range(node.earlier + len(parts), min(node.earlier + WIDTH, record.size))
             node.members += [self._unsent(step, depth + 1) for step in self._steps(record, positions)]
-        node.later = record.size - node.earlier - len(node.members)
+        node.later = _size(record) - node.earlier - len(node.members)
         return node
 
-    def _steps(self, chain: Record, positions: range) -> list[Order]:
-        def read(tx: Txn) -> list[Order]:
-            return [steps_from(tx, chain, position)[0] for position in positions]
-
+    def _steps(self, chain: Chain, positions: range) -> list[JobSpec]:
         try:
-            return self._engine.transact(read).value
-        except Moved:
+            return self._engine.transact(lambda tx: list(map(steps.reader(tx, chain), positions))).value
+        except MissingPart:
             return []
 
-    def _unsent(self, step: Order, depth: int) -> Node:
+    def _unsent(self, step: JobSpec, depth: int) -> Node:
         self._room -= 1
         drawn = step.steps[:WIDTH] if self._room > 0 and depth <= DEPTH else ()
         inner = [self._unsent(member, depth + 1) for member in drawn]
-        task = Lane.parse(step.lane).task if step.lane else step.id
-        return Node(task, step.kind.value, UNSENT, members=inner, later=len(step.steps) - len(inner))
+        return Node(
+            Lane.parse(step.lane).task, step.kind.value, UNSENT, members=inner, later=len(step.steps) - len(inner)
+        )

@@ -7,9 +7,12 @@ from itertools import islice, zip_longest
 from typing import Any
 
 from ..errors import StoreUnavailable
-from ..machine.txn import STASHED, unstash
 from ..model import codec
-from ..model.record import FAILURE, SUCCESS, Kind, Phase, Record, load_member
+from ..model.codec import is_reference
+from ..model.interests import load_member
+from ..model.rows import FAILURE, SUCCESS, Phase
+from ..model.runs import Group, Run, Task
+from ..model.specs import Kind
 from ..runtime.engine import Engine
 
 MASK = "********"
@@ -20,6 +23,7 @@ _SECRET = re.compile(
     r"passw|passphrase|passcode|secret|token|credential|cookie|signature|authoriz|(api|access|private)_?key"
     r"|card_?(number|no)|session_?id|(^|_)(key|pass|pwd|auth|pin|otp|cvv|cvc|ssn|iban|jwt|dsn)(s?$|_)"
 )
+_ID = re.compile(r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b")
 _IN_TEXT = re.compile(
     r"""(?<![\w-])(?P<name>[\w-]+)(?:=|\\?["']: ?)(?=(?P<value>"[^"\n]{0,999}"|'[^'\n]{0,999}'|[^\s&,;)}]{1,999}))"""
     r"|(?:://[^\s/:@]*:(?=[^\s/@]+@)|\bBearer )(?=(?P<bare>[^\s@'\"]+))"
@@ -107,41 +111,43 @@ class Masks:
 class Shown:
     """One record's values as masked text. A `brief` one reads large arguments only to mask an error."""
 
-    def __init__(self, engine: Engine, record: Record, brief: bool = True) -> None:
+    def __init__(self, engine: Engine, record: Run, brief: bool = True) -> None:
         self._engine, self._record, self.masks = engine, record, Masks()
-        self.call = "(large)" if brief and record.args == STASHED and not record.error else self._call(record)
+        large = isinstance(record, Task) and (is_reference(record.args) or is_reference(record.given))
+        self.call = "(large)" if brief and large and not record.error else self._call(record)
 
-    def _read(self, record: Record, name: str, write: Callable[[Any], str]) -> str:
+    def _safely(self, write: Callable[[], str]) -> str:
         try:
-            return write(self._engine.decode(unstash(self._engine.store, record, name)))
+            return write()
         except StoreUnavailable:
             raise
         except Exception as error:  # The page of a damaged job is the one that is needed most.
             return f"(cannot be read: {self.masks.text(codec.describe(error))})"
 
-    def _call(self, record: Record) -> str:
-        def write(call: Any) -> str:
-            return self.masks.call(call[0], call[1], record.names, codec.loads(record.headers or "{}"))
-
-        return self._read(record, "args", write) if record.args and record.task != record.kind.task else ""
+    def _call(self, task: Run) -> str:
+        if not (isinstance(task, Task) and task.args):
+            return ""
+        return self._safely(
+            lambda: self.masks.call(*self._engine.call_of(task), task.names, codec.loads(task.headers or "{}"))
+        )
 
     @cached_property
-    def _source(self) -> Record:
+    def _source(self) -> Run:
         """The job whose outcome this is. A flow repeats a member's, and so takes over that member's secrets."""
         record = self._record
-        if record.error and record.kind is not Kind.TASK:  # It may also quote a job that it names, such as an undo.
-            for row in self._engine.store.read(re.findall(r"\b[0-9a-f]{32}\b", record.error.message)).values():
-                self._call(named := Record.load(row))
+        if record.error and record.has_members:  # It may also quote a job that it names, such as an undo.
+            for named in filter(None, map(self._engine.read, _ID.findall(record.error.message))):
+                self._call(named)
                 self._follow(named)
         return self._follow(record)
 
-    def _follow(self, record: Record) -> Record:
+    def _follow(self, record: Run) -> Run:
         for _ in range(DEEPEST):
-            if record.kind is Kind.TASK or not (record.error or record.kind is Kind.CHAIN):
+            if not record.has_members or (isinstance(record, Group) and not record.error):
                 break
-            tag, after = (FAILURE, -1) if record.error else (SUCCESS, record.size - 2)
-            parts = self._engine.store.tagged(record.run, tag, after, 1)
-            if not parts or not (member := self._engine.read(load_member(parts[0].data).job)):
+            tag, after = (FAILURE, -1) if record.error else (SUCCESS, record.counts.members - 2)
+            parts = self._engine.store.tagged(record.id, tag, after, 1)
+            if not parts or not (member := self._engine.read(load_member(parts[0].data).run)):
                 break
             self._call(record := member)
         return record
@@ -152,7 +158,7 @@ class Shown:
             return ""
         if self._source.kind is Kind.GROUP:
             return "(the list of a group's results; see its members)"
-        return self._read(self._record, "result", self.masks.value)
+        return self._safely(lambda: self.masks.value(self._engine.decode(self._record.result)))
 
     @property
     def error(self) -> str:

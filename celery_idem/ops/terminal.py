@@ -10,7 +10,8 @@ from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
 
-from ..model.record import ENDED, FAILURE, PENDING, RETRY, STARTED, SUCCESS, Kind, Record
+from ..model.rows import FAILURE, PENDING, RETRY, STARTED, SUCCESS
+from ..model.runs import Flow, Run
 from .details import Details, Line, Node
 from .overview import CAUSES, Overview, Tally
 from .words import ORDER
@@ -98,6 +99,7 @@ def details(found: Details, failed: Sequence[Line]) -> None:
         "Duplicates": found.duplicates,
         "Members": status and "{succeeded:,} of {total:,} succeeded, {failed:,} failed".format(**status),
         "Flows": " ".join(flow.id for flow in found.flows),
+        "Undone by": found.undo and f"{found.undo.task} {found.undo.state} {found.undo.id}",
         "Batches": " ".join(batch.id for batch in found.batches),
     }
     grid = Table.grid("", "", padding=(0, 2))
@@ -116,7 +118,7 @@ def details(found: Details, failed: Sequence[Line]) -> None:
 
 
 def _tree(node: Node) -> Tree:
-    tree = Tree(Text(" ").join([_text(node.task), _state(node.state), _text(node.id, "dim")]))
+    tree = Tree(Text(" ").join([_text(node.task), _state(node.state), _text("undone " * node.undone + node.id, "dim")]))
     if node.earlier:
         tree.add(_text(f"{node.earlier:,} earlier", "dim"))
     tree.children += map(_tree, node.members)
@@ -126,15 +128,15 @@ def _tree(node: Node) -> Tree:
 
 
 @contextmanager
-def progress(hidden: bool) -> Iterator[Callable[[Record], None]]:
+def progress(hidden: bool) -> Iterator[Callable[[Run], None]]:
     """Yields a function that draws a record's progress."""
     label = TextColumn("{task.description}", markup=False)
     with Progress(label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), console=Console(quiet=hidden)) as bar:
         task = bar.add_task("")
 
-        def draw(job: Record) -> None:
-            counts, single = job.counts, job.kind is Kind.TASK
-            done, total = (int(job.phase in ENDED), 1) if single else (counts.members - counts.open, job.size)
+        def draw(job: Run) -> None:
+            counts = job.counts
+            done, total = (counts.members - counts.open, job.size) if isinstance(job, Flow) else (int(job.ended), 1)
             text = f"{job.task} {job.state}" + f", {counts.failed:,} failed" * bool(counts.failed)
             bar.update(task, description=plain(text), completed=done, total=total)
 

@@ -5,10 +5,10 @@ from datetime import datetime, timezone
 
 from msgspec import Struct
 
-from ..model.record import FAILURE, PENDING, RETRY, REVOKED, SECOND, STARTED, SUCCESS
+from ..model.rows import FAILURE, PENDING, RETRY, REVOKED, SECOND, STARTED, SUCCESS
 
 ORDER = (PENDING, STARTED, RETRY, SUCCESS, FAILURE, REVOKED)
-CAP = 10_000  # Where a database stops counting one shelf.
+CAP = 10_000  # Where a database stops counting one index.
 
 
 class Count(Struct):

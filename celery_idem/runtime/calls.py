@@ -1,4 +1,4 @@
-"""Turns a call into an `Order`: its key, its stored arguments, its lane and its timing."""
+"""Turns a call into a `JobSpec`: its key, its stored arguments, its lane and its timing."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -16,10 +16,12 @@ from ..compat import internals
 from ..conf import ROUTING, Settings
 from ..errors import BadArguments, ConfigError, ResultUnavailable, to_seconds
 from ..model import codec
-from ..model.keys import PER_CALL, Parameters, canonical, chosen_key, digest, nonce
+from ..model.keys import PER_CALL, canonical, chosen_key, digest, new_id, nonce
 from ..model.limits import Limit, as_limit
-from ..model.record import FOREVER, SECOND, Gate, Kind, Lane, Order
+from ..model.parameters import Parameters
 from ..model.retry import RetryPolicy, as_policies
+from ..model.rows import FOREVER, SECOND, Lane
+from ..model.specs import JobSpec, Kind, LimitSpec
 
 BEAT = "celery_beat_task"
 LONGEST_LANE = 500
@@ -33,7 +35,7 @@ def always_new(call: str) -> str:
     return nonce()
 
 
-class Plan:
+class TaskConfig:
     """A task's options, checked and merged with the settings."""
 
     def __init__(self, task: Any, settings: Settings) -> None:
@@ -44,7 +46,7 @@ class Plan:
         self.ttl = FOREVER if task.ttl is None else to_seconds(task.ttl, f"{name}: ttl")
         if task.on_crash not in ("retry", "fail"):
             raise ConfigError(f'{name}: on_crash must be "retry" or "fail", not {task.on_crash!r}')
-        self.fragile = task.on_crash == "fail"
+        self.fail_on_crash = task.on_crash == "fail"
         self.is_async = iscoroutinefunction(task.run)
         if isgeneratorfunction(task.run) or isasyncgenfunction(task.run):
             raise ConfigError(f"{name} is a generator, so it would succeed without running. Return a list instead.")
@@ -70,7 +72,7 @@ class Plan:
         if task.retry_policies is not None:
             return as_policies(task.retry_policies, f"{self.name}: retry")
         if not task.autoretry_for:
-            return () if self.fragile else (RetryPolicy(),)
+            return () if self.fail_on_crash else (RetryPolicy(),)
 
         def wait(error: BaseException, attempt: int) -> float:
             if not task.retry_backoff:
@@ -82,82 +84,79 @@ class Plan:
         attempts = sys.maxsize if retries is None else retries + 1
         return RetryPolicy(tuple(task.dont_autoretry_for), 1), RetryPolicy(tuple(task.autoretry_for), attempts, wait)
 
-    def order(
+    def spec(
         self,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         options: Mapping[str, Any],
         number: Numbering,
         partial: bool = False,
-    ) -> Order:
-        """The order for a call. A partial one lacks its first argument, which `complete` adds."""
+    ) -> JobSpec:
+        """The spec for a call. A partial one lacks its first argument, which `complete` adds."""
         if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping):
             raise BadArguments(f"{self.name}: args must be a list or tuple, and kwargs a dict")
         args, kwargs = internals.without_models(self.task, args, kwargs)
         args, kwargs = self.parameters.typed([_PLACEHOLDER, *args] if partial else args, kwargs)
         named = self.parameters.by_name(args, kwargs)
-        order = self._stored(args[partial:], kwargs, len(args), options.get("serializer"))
-        order.lane, order.partial = self.lane(args[partial:], kwargs, options), partial
+        serializer, names = options.get("serializer") or self.task.serializer, self.parameters.positional[: len(args)]
+        text = codec.dumps((args[partial:], kwargs), serializer, f"The arguments of {self.name}")
+        spec = JobSpec(args=text, names=names, ttl=self.ttl, fail_on_crash=self.fail_on_crash)
+        spec.lane, spec.partial = self.lane(args[partial:], kwargs, options), partial
         if options:
-            set_timing(order, options, self.task.app)
-        if order.expires_in is None and not order.expires_at and self.task.expires is not None:
-            set_timing(order, {"expires": self.task.expires}, self.task.app)
+            set_timing(spec, options, self.task.app)
+        if spec.expires_in is None and not spec.expires_at and self.task.expires is not None:
+            set_timing(spec, {"expires": self.task.expires}, self.task.app)
 
         key = self.task.key
         if (chosen := options.get("idempotency_key")) is not None:
-            order.key = "chosen" + chosen_key(chosen, self.name)
+            spec.key_text = "chosen" + chosen_key(chosen, self.name)
         elif key is PER_CALL or (not key and self.ttl and (not named or BEAT in (options.get("headers") or ()))):
-            order.key = "call" + number(digest(self.name, self._spelled(named, order)))
-        if partial and callable(key) and not order.key:
-            order.id = digest(self.name, "partial", self._spelled(named, order))
+            spec.key_text = "call" + number(digest(self.name, self._spelled(named, spec)))
+        if partial and callable(key) and not spec.key_text:
+            spec.key = digest(self.name, "partial", self._spelled(named, spec))
         else:
-            self._identify(order, named, args, kwargs)
-        return order
+            self._identify(spec, named, args, kwargs)
+        return spec
 
-    def complete(self, step: Order, result: Any, identity: str) -> Order:
-        given, kwargs = codec.loads(step.args, codec.accepted_by(self.task.app))
-        args, kwargs = self.parameters.typed(*self.parameters.rebound(step.names, [result, *given], kwargs))
-        stored = self._stored(args, kwargs, len(args), codec.serializer_of(step.args))
-        order = replace(step, args=stored.args, names=stored.names, partial=False)
-        named = self.parameters.by_name(args, kwargs)
+    def complete(self, step: JobSpec, result: Any, identity: str) -> JobSpec:
+        """A partial spec with the key that it has for this first argument."""
+        rest, kwargs = codec.loads(step.args, codec.accepted_by(self.task.app))
+        args, kwargs = self.parameters.typed(*self.parameters.rebound(step.names, [result, *rest], kwargs))
+        spec, named = replace(step, partial=False), self.parameters.by_name(args, kwargs)
         if identity:
             first = step.names[0] if step.names else "*"
             named[first] = {"__flow__": identity, "rest": args[1:] if first == "*" else []}
-        self._identify(order, named, args, kwargs)
-        return order
+        self._identify(spec, named, args, kwargs)
+        return spec
 
-    def _stored(self, args: Sequence[Any], kwargs: Mapping[str, Any], count: int, serializer: str | None) -> Order:
-        text = codec.dumps((args, kwargs), serializer or self.task.serializer, f"The arguments of {self.name}")
-        return Order(text, self.parameters.positional[:count], ttl=self.ttl, fragile=self.fragile)
-
-    def _spelled(self, named: Mapping[str, Any], order: Order) -> str:
+    def _spelled(self, named: Mapping[str, Any], spec: JobSpec) -> str:
         try:
             return self.parameters.spelled(named)
         except BadArguments as error:
-            if order.key or self.task.key:  # With pickle, arguments that are not the key can be anything.
-                return order.args
+            if spec.key_text or self.task.key:  # With pickle, arguments that are not the key can be anything.
+                return spec.args
             raise BadArguments(f"{self.name} needs a `key`, as its arguments cannot be compared: {error}") from None
 
-    def _identify(self, order: Order, named: dict[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        if order.key.startswith("chosen"):
-            order.fingerprint = digest(self._spelled(named, order))
-        if order.key:
-            key = order.key
+    def _identify(self, spec: JobSpec, named: dict[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if spec.key_text.startswith("chosen"):
+            spec.fingerprint = digest(self._spelled(named, spec))
+        if spec.key_text:
+            key = spec.key_text
         elif self.task.key and self.task.key is not PER_CALL:
             key = "key" + self.parameters.own_key(named, args, kwargs)
         else:
-            key = "args" + self._spelled(named, order)
-        order.id, order.gate = digest(self.name, key), self.gate(named)
-        if not order.partial:
-            order.key = ""
+            key = "args" + self._spelled(named, spec)
+        spec.key, spec.limit = digest(self.name, key), self.limit_for(named)
+        if not spec.partial:
+            spec.key_text = ""
 
-    def gate(self, named: Mapping[str, Any]) -> Gate | None:
+    def limit_for(self, named: Mapping[str, Any]) -> LimitSpec | None:
         limit = self.limit
         if not limit or not (limit.concurrency or limit.rate):
             return None
         value = canonical(self.parameters.value(named, limit.per)) if limit.per else ""
         id = digest("gate", limit.name or f"task {self.name}", value)
-        return limit.gate(id)
+        return limit.spec(id)
 
     def lane(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> str:
         app = self.task.app
@@ -187,31 +186,31 @@ class Plan:
         return next((policy for policy in self.policies if policy.matches(error)), None)
 
 
-class Plans:
+class TaskConfigs:
     def __init__(self, app: Celery, settings: Settings) -> None:
         self._app, self._settings = app, settings
-        self._plans: dict[str, Plan] = {}
+        self._configs: dict[str, TaskConfig] = {}
 
-    def __getitem__(self, name: str) -> Plan:
-        if name not in self._plans:
+    def __getitem__(self, name: str) -> TaskConfig:
+        if name not in self._configs:
             task = self._app.tasks[name]
             if not is_idempotent(task):
                 raise NotRegistered(name)
-            self._plans[name] = Plan(task, self._settings)
-        return self._plans[name]
+            self._configs[name] = TaskConfig(task, self._settings)
+        return self._configs[name]
 
-    def bind(self, step: Order, result: str, identity: str) -> Order:
-        """Complete a partial order with the stored result before it. One that cannot be completed fails."""
+    def bind(self, step: JobSpec, result: str, identity: str) -> JobSpec:
+        """Key a partial spec by the stored result before it. One that cannot take that result fails."""
         try:
             if step.kind is Kind.TASK:
                 value = codec.loads(result, codec.accepted_by(self._app))
                 return self[Lane.parse(step.lane).task].complete(step, value, identity)
             spelled = identity or (canonical(codec.loads(result)) if result[0] not in "!?" else result)
-            return replace(step, id=digest(step.id, spelled), args=result, identity=identity, partial=False)
+            return replace(step, key=digest(step.key, spelled), partial=False)
         except (BadArguments, ResultUnavailable) as error:
             if isinstance(error.__cause__, MemoryError):  # No fault of the step's.
                 raise error.__cause__ from None
-            return replace(step, id=digest(step.id, result), partial=False, error=codec.dump_error(error))
+            return replace(step, key=digest(step.key, result), partial=False, error=codec.dump_error(error))
 
 
 def _limit_of(task: Any, settings: Settings) -> Limit | None:
@@ -222,7 +221,7 @@ def is_idempotent(task: Any) -> bool:
     return hasattr(task, "retry_policies")
 
 
-def set_timing(order: Order, options: Mapping[str, Any], app: Celery) -> None:
+def set_timing(spec: JobSpec, options: Mapping[str, Any], app: Celery) -> None:
     def moment(value: datetime | str, name: str) -> int:
         try:
             return max(1, round(maybe_make_aware(maybe_iso8601(value), app.timezone).timestamp() * SECOND))
@@ -234,16 +233,16 @@ def set_timing(order: Order, options: Mapping[str, Any], app: Celery) -> None:
         return to_seconds(max(value, 0) if isinstance(value, int | float) else value, name)
 
     if options.get("countdown"):
-        order.delay = span(options["countdown"], "countdown")
+        spec.delay = span(options["countdown"], "countdown")
     elif options.get("eta"):
-        order.at = min(moment(options["eta"], "eta"), 35 * 10**14)
+        spec.at = min(moment(options["eta"], "eta"), 35 * 10**14)
     if isinstance(expires := options.get("expires"), datetime | str):
-        order.expires_at = moment(expires, "expires")
+        spec.expires_at = moment(expires, "expires")
     elif expires is not None:
-        order.expires_in = span(expires, "expires")
+        spec.expires_in = span(expires, "expires")
 
 
-def add_headers(order: Order, args: Any, kwargs: Any, options: Mapping[str, Any]) -> None:
+def add_headers(spec: JobSpec, args: Any, kwargs: Any, options: Mapping[str, Any]) -> None:
     """Keep what the job's own message would have carried, and let tracing libraries add theirs."""
     headers = dict(options.get("headers") or ())
     if options:
@@ -259,11 +258,12 @@ def add_headers(order: Order, args: Any, kwargs: Any, options: Mapping[str, Any]
     if integration and headers.pop("sentry-propagate-traces", integration.propagate_traces):
         headers.update(sentry.get_isolation_scope().iter_trace_propagation_headers(span=sentry.get_current_span()))
     if signals.before_task_publish.receivers or signals.after_task_publish.receivers:
-        task, queue, _ = Lane.parse(order.lane)
-        headers.update(id=order.id, task=task)
+        task, queue, _ = Lane.parse(spec.lane)
+        spec.id = spec.id or new_id()
+        headers.update(id=spec.id, task=task)
         message = {"sender": task, "body": (args, kwargs, {}), "headers": headers, "exchange": "", "routing_key": queue}
         signals.before_task_publish.send(**message, declare=[], properties={}, retry_policy={})
         signals.after_task_publish.send(**message)
         del headers["id"], headers["task"]
     if headers:
-        order.headers = codec.dumps(headers, what="The headers")
+        spec.headers = codec.dumps(headers, what="The headers")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from time import monotonic
 
-from ..model.record import SECOND
+from ..model.rows import SECOND
 
 FRESH = 10  # Seconds for which a sample is trusted.
 QUICK = 0.005

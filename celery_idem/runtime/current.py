@@ -8,9 +8,9 @@ from ..model.keys import digest
 from .calls import Numbering, always_new
 
 if TYPE_CHECKING:
-    from .execution import Run
+    from .execution import Execution
 
-running: ContextVar["Run | None"] = ContextVar("running", default=None)
+running: ContextVar["Execution | None"] = ContextVar("running", default=None)
 
 
 class Calls:

@@ -8,28 +8,28 @@ from typing import Any
 
 from ..compat import internals
 from ..errors import InProgress
-from ..machine import runs
-from ..machine.txn import Txn, unstash
-from ..model.keys import nonce
-from ..model.record import Order, Phase, Record
+from ..machine import attempts
+from ..machine.transaction import Transaction
+from ..model.runs import Run, Task
+from ..model.specs import JobSpec
 from .current import numbering, running
 from .eager import eagerly
 from .engine import Engine, joined
-from .execution import LeaseLost, Replaced, Run
+from .execution import Execution, LeaseLost, Replacing
 from .recovery import reclaim_for_caller, recover
 
 
 def call(engine: Engine, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    plan = engine.plans[name]
-    order = plan.order(args, kwargs, {}, numbering())
-    order.stamp = nonce()
+    config = engine.configs[name]
+    spec = config.spec(args, kwargs, {}, numbering())
+    spec.parent = caller.job.id if (caller := running.get()) else ""
     if not engine.transactions.is_open():
-        if not plan.is_async:
-            return _guarded(engine, order)
+        if not config.is_async:
+            return _guarded(engine, spec)
         if asyncio._get_running_loop():
-            return asyncio.to_thread(_in_thread, engine, order)
-        return engine.transactions.beside_async(partial(_guarded, engine, order))
-    if not (plan.task.atomic and engine.transactions.can_join()):
+            return asyncio.to_thread(_in_thread, engine, spec)
+        return engine.transactions.beside_async(partial(_guarded, engine, spec))
+    if not (config.task.atomic and engine.transactions.can_join()):
         raise RuntimeError(
             f"{name} was called inside a transaction, whose rollback would not undo it. "
             "Call it outside, send it with .delay(), or give it atomic=True."
@@ -37,14 +37,14 @@ def call(engine: Engine, name: str, args: Sequence[Any], kwargs: Mapping[str, An
     with engine.transactions.atomic(nested=True) as store:
         outside = joined.set(store)
         try:
-            return _guarded(engine, order)
+            return _guarded(engine, spec)
         finally:
             joined.reset(outside)
 
 
-def _in_thread(engine: Engine, order: Order) -> Any:
+def _in_thread(engine: Engine, spec: JobSpec) -> Any:
     try:
-        return _guarded(engine, order)
+        return _guarded(engine, spec)
     finally:
         engine.transactions.tidy()  # The end of a request does not reach this thread's connections.
 
@@ -55,27 +55,24 @@ def lease(engine: Engine) -> AbstractContextManager[str]:
     return nullcontext(run.job.token) if run else engine.leases.hold()
 
 
-def _guarded(engine: Engine, order: Order) -> Any:
-    def borrow(tx: Txn) -> Record:
+def _guarded(engine: Engine, spec: JobSpec) -> Any:
+    def borrow(tx: Transaction) -> Run:
         tx.new_work = True
-        job = runs.borrow(tx, order, token)
-        if job.phase is Phase.SUCCEEDED:
-            tx.tell("merged", job)
-        return job
+        return attempts.borrow(tx, spec, token)
 
     with lease(engine) as token, eagerly(engine):
         job = engine.transact(borrow).value
         if job.token != token and reclaim_for_caller(engine, job):
             job = engine.transact(borrow).value
-        if job.phase is Phase.SUCCEEDED:
-            return engine.decode(unstash(joined.get() or engine.store, job, "result"))
-        if job.token != token:
-            raise runs.refusal(job)
-        return _run(Run(engine, job))
+        if job.succeeded and not job.being_undone:
+            return engine.decode(job.result)
+        if job.token != token or not isinstance(job, Task):
+            raise attempts.refusal(job)
+        return _run(Execution(engine, job))
 
 
-def _run(run: Run) -> Any:
-    task, engine = run.plan.task, run.engine
+def _run(run: Execution) -> Any:
+    task, engine = run.config.task, run.engine
     reset = running.set(run)
     try:
         args, kwargs = engine.patiently(run.arguments)
@@ -83,7 +80,7 @@ def _run(run: Run) -> Any:
             return run.execute(args, kwargs)
     except LeaseLost as error:
         raise InProgress(str(error)) from None
-    except Replaced:  # A job that made this call must not take the replacement for its own.
+    except Replacing:  # A job that made this call must not take the replacement for its own.
         if run.job.ttl == 0 or joined.get():  # The next call would only run the body again.
             raise RuntimeError(f"{run.job} has replaced itself, so this call has no result. Use .delay().") from None
         raise InProgress(f"{run.job} has replaced itself. Call it again for the result, or use .delay().") from None

@@ -10,10 +10,14 @@ from functools import partial
 from typing import Any
 
 from ..compat import internals
-from ..machine import gates, jobs, runs
-from ..machine.txn import Txn
+from ..machine import attempts
+from ..machine.limiter import pause_id
+from ..machine.schedule import schedule
+from ..machine.transaction import Transaction
 from ..model import codec
-from ..model.record import PENDING, WAITING, Kind, Order, Phase, Record, load_member
+from ..model.interests import load_member
+from ..model.rows import PENDING, WAITING, Phase
+from ..model.runs import Record, Run, Task
 from .current import running
 from .engine import Engine, joined, local_jobs
 from .slices import run_claimed
@@ -23,14 +27,20 @@ MEMBERS = 100_000
 _NOTHING = nullcontext(False)
 
 
-def eagerly(engine: Engine, here: bool = False, sent: Sequence[Order] = ()) -> AbstractContextManager[bool]:
+def eagerly(engine: Engine, here: bool = False) -> AbstractContextManager[bool]:
     """In eager mode, or with `here`: run the jobs that the block makes ready, as it ends. Gives whether it will."""
     if joined.get():
         return _NOTHING
     if here or engine.app.conf.task_always_eager:
-        return _running_here(engine, [order.id for order in sent])
+        return _running_here(engine, [])
     # As in Celery, what a job sends under `.apply()` goes to the workers.
     return _NOTHING if local_jobs.get() is None else _running_here(engine, None)
+
+
+def run_here(ids: Sequence[str]) -> None:
+    """Inside `eagerly`, run these jobs first, even if the block has not made them ready."""
+    if (queue := local_jobs.get()) is not None:
+        queue[:0] = ids
 
 
 @contextmanager
@@ -70,7 +80,7 @@ def _run_all(engine: Engine, queue: list[str]) -> None:
                 run = partial(run_claimed, engine, job, partial(_tracer, engine), limited=False, is_eager=True)
                 outside = running.set(None)
                 try:
-                    if job.kind is Kind.TASK and not job.damaged and engine.plans[job.task].is_async:
+                    if type(job) is Task and engine.configs[job.task].is_async:
                         engine.transactions.beside_async(run)
                     else:
                         run()
@@ -78,18 +88,18 @@ def _run_all(engine: Engine, queue: list[str]) -> None:
                     running.reset(outside)
 
 
-def _take(tx: Txn, id: str, token: str, descend: bool) -> tuple[Record | None, list[str]]:
+def _take(tx: Transaction, id: str, token: str, descend: bool) -> tuple[Run | None, list[str]]:
     """Take a waiting job, whenever it is due. Of a flow, name the members: some may have been waiting before it."""
-    job = tx.get(id)
+    job = tx.get(id, Run)
     if job and job.phase is Phase.PARKED and descend:
-        members = [load_member(part.data) for part in tx.tagged(job, [PENDING], -1, MEMBERS)]
+        members = [load_member(part.data) for part in tx.tagged(job.id, [PENDING], -1, MEMBERS)]
         return None, [member.awaited for member in members]
-    if not job or job.phase not in WAITING or tx.get(gates.pause_id(job.task)):
+    if not job or job.phase not in WAITING or tx.peek(pause_id(job.task), Record):
         return None, []
-    if job.kind is not Kind.TASK and job.phase is not Phase.READY:
-        jobs.schedule(tx, job, tx.now)
+    if job.has_members and job.phase is not Phase.READY:
+        schedule(tx, job, tx.now)
         return None, []
-    return runs.take(tx, job, token), []
+    return attempts.take(tx, job, token), []
 
 
 def _tracer(engine: Engine, name: str) -> Any:

@@ -17,18 +17,21 @@ from celery.exceptions import SoftTimeLimitExceeded
 from .. import signals
 from ..conf import Settings
 from ..errors import ConfigError, StoreBusy, StoreUnavailable
-from ..machine import upkeep
-from ..machine.tries import Tries
-from ..machine.txn import Moved, Txn, World
+from ..machine import upkeep, values
+from ..machine.transaction import MissingPart, Transaction, World
 from ..model import codec
-from ..model.record import SECOND, Phase, Record
+from ..model.codec import is_reference
+from ..model.records import load, load_run
 from ..model.retry import jitter
+from ..model.rows import SECOND, WAITING, Phase
+from ..model.runs import Record, Run, Task
 from ..stores import Reply, Store
 from . import calls
 from .background import log
 from .clock import Clock
 from .leases import Leases
 from .transactions import Transactions
+from .tries import Tries
 from .waker import Waker
 
 T = TypeVar("T")
@@ -39,7 +42,7 @@ joined: ContextVar[Store | None] = ContextVar("joined", default=None)
 local_jobs: ContextVar[list[str] | None] = ContextVar("local_jobs", default=None)
 
 _creating = threading.RLock()
-_NEWS = {
+_SIGNALS = {
     "merged": (signals.job_merged, logging.INFO, "%s already exists; the call was merged into it%s"),
     "retried": (signals.job_retried, logging.INFO, "%s will be retried after %s"),
     "failed": (signals.job_failed, logging.WARNING, "%s failed with %s"),
@@ -53,8 +56,8 @@ class Done(Generic[T]):
 
     value: T
     written: list[Record] = field(default_factory=list)
-    claimed: Record | None = None
-    unfinished: list[str] = field(default_factory=list)  # Flows and gates that can go further at once.
+    claimed: Run | None = None
+    unfinished: list[str] = field(default_factory=list)  # Flows and limiters that can go further at once.
 
 
 class Engine:
@@ -65,12 +68,12 @@ class Engine:
         self.store = store or self._open_store()
         self.clock = Clock(self.store.time)
         self.leases = Leases(self.store, self.clock, settings.lease)
-        self.waker = Waker(app, self.store, self.clock, settings.lease, partial(self.tend, wait=False))
-        self.plans = calls.Plans(app, settings)
+        self.waker = Waker(app, self.store, self.clock, settings.lease, partial(self.run_due, wait=False))
+        self.configs = calls.TaskConfigs(app, settings)
         # The test fixture replaces these two: how `Job.get` waits, and a moment at which to crash.
         self.sleep: Callable[[float], None] = self._wait
         self.before_record: Callable[[str], None] = lambda task: None
-        self._world = World(self.store, settings, self.plans.bind, self._join_results)
+        self._world = World(self.store, settings, self.configs.bind, self._join_results)
         self._verified = False
 
     @staticmethod
@@ -102,21 +105,28 @@ class Engine:
         self._verified = True
 
     def decode(self, text: str) -> Any:
+        """The value behind stored text."""
+        if is_reference(text):
+            text = self.transact(partial(values.read, text=text)).value
         return codec.loads(text, codec.accepted_by(self.app) if text[0] == codec.OTHER_FORMAT else ())
+
+    def call_of(self, task: Task) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs = self.decode(task.args)
+        return [self.decode(task.given), *args] if task.given else args, kwargs
 
     def _join_results(self, results: Sequence[str]) -> str:
         return codec.join_results(results, self.app.conf.result_serializer, codec.accepted_by(self.app))
 
-    def read(self, id: str) -> Record | None:
+    def read(self, id: str) -> Run | None:
         row = (joined.get() or self.store).read([id]).get(id)
-        return Record.load(row) if row else None
+        return run if row and isinstance(run := load(row), Run) else None
 
     def transact(
         self,
-        decide: Callable[[Txn], T],
+        decide: Callable[[Transaction], T],
         cached: Iterable[Record] = (),
         *,
-        last: Callable[[Txn], None] | None = None,
+        last: Callable[[Transaction], None] | None = None,
         wait: bool = True,
         follow: bool = True,
     ) -> Done[T]:
@@ -134,11 +144,11 @@ class Engine:
             tx = tries.begin(self.clock.now())
             try:
                 value = decide(tx)
-                upkeep.advance_stirred(tx, tries.stuck)
+                upkeep.advance_notified(tx, tries.stuck)
                 if last:
                     last(tx)
-                version, reply = self._commit(tx)
-            except (upkeep.Stuck, Moved) as error:
+                written, reply = self._commit(tx)
+            except (upkeep.Stuck, MissingPart) as error:
                 tries.raised(error)
             except StoreBusy:
                 if not wait or time.monotonic() > deadline:
@@ -149,28 +159,30 @@ class Engine:
                 raise
             else:
                 if reply.conflicts is None:
-                    return self._committed(tx, value, version, reply, follow)
+                    return self._committed(tx, value, written, reply, follow)
                 if pause := tries.conflicted(reply.conflicts):
                     time.sleep(pause)
 
-    def _commit(self, tx: Txn) -> tuple[str, Reply]:
-        """Returns the version that the written records now have, and the store's reply."""
-        if not (change := tx.change()):
-            return "", Reply()
-        if tx.new_work and tx.guessing and len(tx.saved) <= 2 and not joined.get() and local_jobs.get() is None:
+    def _commit(self, tx: Transaction) -> tuple[list[Record], Reply]:
+        """Returns the records as they are if the store has taken them, and its reply."""
+        change, written = tx.change()
+        if not change:
+            return [], Reply()
+        if tx.new_work and tx.guessing and len(written) <= 2 and not joined.get() and local_jobs.get() is None:
             # A message takes longer to reach an idle worker than a commit takes, so the two can overlap.
-            for record in tx.written():
+            for record in written:
                 if record.phase is Phase.READY:
                     self.waker.expect(record.lane)
         reply = tx.world.store.commit(change)
         if reply.conflicts and any(row and row.version == change.version for row in reply.conflicts.values()):
             reply.conflicts = None  # It was sent twice, and conflicts with itself.
-        return change.version, reply
+        for record in written:
+            record.version = change.version
+        return written, reply
 
-    def _committed(self, tx: Txn, value: T, version: str, reply: Reply, follow: bool) -> Done[T]:
-        done = Done(value, tx.written(), Record.load(reply.claimed) if reply.claimed else None, list(reply.drained))
-        for record in done.written:
-            record.version = version
+    def _committed(self, tx: Transaction, value: T, written: list[Record], reply: Reply, follow: bool) -> Done[T]:
+        done = Done(value, written, load_run(reply.claimed) if reply.claimed else None, list(reply.drained))
+        for record in written:
             if record.due <= tx.now and record.phase in (Phase.PARKED, Phase.UPKEEP):
                 done.unfinished.append(record.id)
         if joined.get():
@@ -179,18 +191,18 @@ class Engine:
             self._announce(tx, done, follow)
         return done
 
-    def _announce(self, tx: Txn, done: Done[T], follow: bool) -> None:
+    def _announce(self, tx: Transaction, done: Done[T], follow: bool) -> None:
         """What follows a commit. The sweeper makes up for all of it but the signals, should this process die."""
-        for name, record, error in tx.news:
-            signal, level, message = _NEWS[name]
-            log.log(level, message, record, error or "", extra={"job_id": record.id})
+        for name, run, error in tx.signals:
+            signal, level, message = _SIGNALS[name]
+            log.log(level, message, run, error or "", extra={"job_id": run.id})
             if signal.receivers:
                 details = {"error": codec.load_error(error)} if error else {}
-                signal.send(sender=record.task, job_id=record.id, **details)
+                signal.send(sender=run.task, job_id=run.id, **details)
         local = local_jobs.get()
         for record in done.written:
             if local is not None:
-                if record.phase in (Phase.READY, Phase.HELD, Phase.LATER, Phase.BACKOFF):
+                if record.phase in WAITING:
                     local.append(record.id)
             elif record.phase is Phase.READY:
                 self.waker.poke(record.lane)
@@ -198,17 +210,17 @@ class Engine:
                 self.waker.remind(record.id, (record.due - tx.now) / SECOND)
         if follow and done.unfinished:
             try:
-                self.tend(done.unfinished)
+                self.run_due(done.unfinished)
             except SoftTimeLimitExceeded:
                 raise
             except Exception as error:
                 log.warning("Leaving a flow to the sweeper: %r", error)
 
-    def tend(self, ids: Sequence[str], wait: bool = True) -> None:
+    def run_due(self, ids: Sequence[str], wait: bool = True) -> None:
         """Do what is due for these records, and all that follows from it."""
         queue = list(ids)
         while queue:
-            queue += self.transact(partial(upkeep.tend, id=queue.pop()), wait=wait, follow=False).unfinished
+            queue += self.transact(partial(upkeep.run_due, id=queue.pop()), wait=wait, follow=False).unfinished
 
     def patiently(self, attempt: Callable[[], T]) -> T:
         """Keep trying through an outage. For work that has been done, and only needs recording."""
@@ -221,6 +233,21 @@ class Engine:
                 log.warning("Waiting for the store: %s", error)
                 time.sleep(pause)
                 pause = min(pause * 2, 0.5)
+
+
+def reload_settings() -> None:
+    """Follow a test's change of settings. The test fixture has its own way to."""
+    state = vars(current_app._get_current_object())
+    if not (old := state.get("idem_engine")):
+        return
+    if reload := state.get("idem_reload"):
+        reload()
+    else:
+        del state["idem_engine"]
+        old.waker.stop()
+        old.leases.stop()
+        old.store.close()
+    old.transactions.close()
 
 
 def _transactions(engine: Engine) -> Transactions:

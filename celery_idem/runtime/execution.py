@@ -1,8 +1,8 @@
-"""One run of one job: calls the body, judges what came of it, and records that."""
+"""One attempt at one job: calls the body, judges what came of it, and records that."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import iscoroutine
 from time import monotonic
 from traceback import clear_frames
@@ -12,34 +12,36 @@ from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry, So
 from celery.utils.nodenames import gethostname
 
 from ..errors import InProgress, OutcomeUnknown, Snooze
-from ..machine import runs
-from ..machine.runs import Outcome
-from ..machine.txn import Txn, unstash
+from ..machine import attempts, values
+from ..machine.attempts import Outcome
+from ..machine.transaction import Transaction
 from ..model import codec
-from ..model.record import SECOND, Failure, Lane, Order, Phase, Record
 from ..model.retry import jitter
-from .calls import Plan, set_timing
+from ..model.rows import SECOND, Lane, Phase
+from ..model.runs import Record, Task
+from ..model.specs import Failure, JobSpec
+from .calls import TaskConfig, set_timing
 from .current import Calls, running
 from .engine import Done, Engine, joined
 
 
-class Replaced(Ignore):  # type: ignore[misc]
-    """Ends a body that called `self.replace()`. Without an order, plain tasks have been sent."""
+class Replacing(Ignore):  # type: ignore[misc]
+    """Ends a body that called `self.replace()`. Without a spec, plain tasks have been sent."""
 
-    order: Order | None = None
+    spec: JobSpec | None = None
     result = ""  # In eager mode the plain tasks have already run.
 
     def outcome(self) -> Outcome:
-        return Outcome(Phase.SUCCEEDED if self.result else Phase.PARKED, self.result, order=self.order)
+        return Outcome(Phase.SUCCEEDED if self.result else Phase.PARKED, self.result, spec=self.spec)
 
 
 class LeaseLost(Ignore):  # type: ignore[misc]
     """Another run has the job now, so this one's outcome counts for nothing."""
 
 
-def judge(plan: Plan, job: Record, error: BaseException) -> Outcome:
+def judge(config: TaskConfig, job: Task, error: BaseException) -> Outcome:
     """What an exception from the body means for the job."""
-    if isinstance(error, Replaced):
+    if isinstance(error, Replacing):
         return error.outcome()
     if isinstance(error, Snooze | InProgress) or (isinstance(error, Reject) and error.requeue):
         delay = error.seconds if isinstance(error, Snooze) else jitter(0.5, 1)
@@ -47,11 +49,11 @@ def judge(plan: Plan, job: Record, error: BaseException) -> Outcome:
     failure = codec.dump_error(error)
     if isinstance(error, Ignore | Reject):
         return Outcome(Phase.CANCELLED if isinstance(error, Ignore) else Phase.FAILED, error=failure)
-    if plan.fragile and isinstance(error, SoftTimeLimitExceeded | TimeLimitExceeded):
+    if config.fail_on_crash and isinstance(error, SoftTimeLimitExceeded | TimeLimitExceeded):
         message = f"{job} ran into its time limit, and may have had its effect. Resolve or retry it."
         return Outcome(Phase.FAILED, error=Failure.of(OutcomeUnknown, message))
     outcome = Outcome(Phase.FAILED, error=failure)
-    if policy := plan.policy(error):
+    if policy := config.policy(error):
         outcome.no_effect = policy.no_effect
         try:
             if (wait := policy.delay(error, job.attempts + 1)) is not None:
@@ -61,18 +63,18 @@ def judge(plan: Plan, job: Record, error: BaseException) -> Outcome:
     return outcome
 
 
-class Run:
+class Execution:
     """`then` may add to the commit that records the outcome; `cached` are records that spare it a read."""
 
     def __init__(
         self,
         engine: Engine,
-        job: Record,
+        job: Task,
         worker: str = "",
         cached: Sequence[Record] = (),
-        then: Callable[[Txn], None] | None = None,
+        then: Callable[[Transaction], None] | None = None,
     ) -> None:
-        self.engine, self.job, self.plan = engine, job, engine.plans[job.task]
+        self.engine, self.job, self.config = engine, job, engine.configs[job.task]
         self.worker = worker or gethostname()
         self._cached, self._then = cached, then
         self.begun = False
@@ -87,14 +89,15 @@ class Run:
 
     @cached_property
     def calls(self) -> Calls:
-        return Calls(self.job.run)
+        return Calls(self.job.seed)
 
     def stored_arguments(self) -> str:
-        return unstash(joined.get() or self.engine.store, self.job, "args")
+        return self.engine.transact(partial(values.read, text=self.job.args)).value
 
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
-        args, kwargs = self.engine.decode(self.stored_arguments())
-        return self.plan.parameters.rebound(self.job.names, args, kwargs)
+        parameters = self.config.parameters
+        call = parameters.rebound(self.job.names, *self.engine.call_of(self.job))
+        return parameters.typed(*call) if self.job.given else call
 
     def request(self, **extra: Any) -> dict[str, Any]:
         """What Celery would have made of this job's own message."""
@@ -102,7 +105,7 @@ class Run:
         _, queue, options = Lane.parse(job.lane)
         request = {
             "id": job.id,
-            "task": self.plan.name,
+            "task": self.config.name,
             "root_id": job.id,
             "correlation_id": job.id,
             "retries": job.attempts,
@@ -133,7 +136,7 @@ class Run:
             running.reset(reset)
         if not self.done:  # `before_start` or the result backend raised before the body, or recording after it.
             cause = traced.info.retval if traced.info else traced.retval.exception
-            known = None if self.plan.task.atomic else self.outcome  # An atomic body's has been rolled back.
+            known = None if self.config.task.atomic else self.outcome  # An atomic body's has been rolled back.
             self.record(known or self._judge(cause))
         if traced.info:
             # Celery's report of an error takes 300 kB, in a cycle with the frames that only a full collection frees.
@@ -164,10 +167,9 @@ class Run:
     def _still_holds(self) -> bool:
         """A process that has stalled since its claim asks the store before it begins the body."""
 
-        def extend(tx: Txn) -> bool:
-            if job := runs.holding(tx, self.job):
+        def extend(tx: Transaction) -> bool:
+            if job := attempts.holding(tx, self.job):
                 job.due = self.engine.leases.until()
-                tx.save(job)
             return job is not None
 
         if self.job.due > self.engine.clock.now():
@@ -180,7 +182,7 @@ class Run:
         """Call the body and record its outcome."""
         self.begun = True
         try:
-            if self.plan.task.atomic:
+            if self.config.task.atomic:
                 return self._atomically(args, kwargs)
             value, outcome = self._call(args, kwargs)
         except Exception as error:
@@ -192,13 +194,13 @@ class Run:
         self.record(outcome)
         return value
 
-    def ask_retry(self, exc: BaseException | None, when: Mapping[str, Any], changed: Order | None) -> Exception:
+    def ask_retry(self, exc: BaseException | None, when: Mapping[str, Any], changed: JobSpec | None) -> Exception:
         """As in Celery, the retry stands however the body then ends."""
-        timing = Order()
+        timing = JobSpec()
         set_timing(timing, when, self.engine.app)
         delay = max(0, (timing.at - self.engine.clock.now()) / SECOND) if timing.at else timing.delay
         self.retry = Retry(exc=exc, when=when.get("eta", delay))
-        self._next_try = Outcome(Phase.BACKOFF, delay=delay, order=changed)
+        self._next_try = Outcome(Phase.BACKOFF, delay=delay, spec=changed)
         return self.retry  # type: ignore[no-any-return]
 
     def _judge(self, error: BaseException) -> Outcome:
@@ -206,7 +208,7 @@ class Run:
         if self.retry and self._next_try:
             self._next_try.error = codec.dump_error(self.retry.exc or self.retry)
             return self._next_try
-        outcome = judge(self.plan, self.job, error)
+        outcome = judge(self.config, self.job, error)
         if self.exhausted and outcome.phase is Phase.BACKOFF and outcome.error:
             outcome.phase = Phase.FAILED
         return outcome
@@ -214,7 +216,7 @@ class Run:
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Outcome]:
         began, inside = monotonic(), joined.set(None)
         try:
-            value = self.plan.task.idem_body(*args, **kwargs)
+            value = self.config.task.idem_body(*args, **kwargs)
             if iscoroutine(value):
                 self.engine.transactions.tidy_for_async()
                 value = asyncio.run(value)
@@ -225,8 +227,8 @@ class Run:
             self.took = monotonic() - began
         if self.retry:
             raise self.retry
-        result = codec.dump_result(value, self.plan.result_serializer, self.plan.name)
-        self.engine.before_record(self.plan.name)
+        result = codec.dump_result(value, self.config.result_serializer, self.config.name)
+        self.engine.before_record(self.config.name)
         return value, Outcome(Phase.SUCCEEDED, result)
 
     def _atomically(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -234,7 +236,7 @@ class Run:
         with self.engine.transactions.atomic() as store:
             try:
                 value, outcome = self._call(args, kwargs)
-            except Replaced as error:
+            except Replacing as error:
                 value, outcome, replaced = None, error.outcome(), error
             outside = joined.set(store)
             try:
@@ -249,12 +251,12 @@ class Run:
     def record(self, outcome: Outcome) -> None:
         self.engine.patiently(lambda: self._commit(outcome, self._then))
 
-    def _commit(self, outcome: Outcome, then: Callable[[Txn], None] | None) -> Done[bool]:
+    def _commit(self, outcome: Outcome, then: Callable[[Transaction], None] | None) -> Done[bool]:
         outcome.took, outcome.worker = round(self.took * SECOND), self.worker
         self.outcome = outcome
         if self.opened_batch:
             self.engine.transactions.flush()  # Whoever awaits this job has to find its batches.
         self.done = self.engine.transact(
-            lambda tx: runs.finish(tx, self.job, outcome), (*self._cached, self.job), last=then
+            lambda tx: attempts.finish(tx, self.job, outcome), (*self._cached, self.job), last=then
         )
         return self.done

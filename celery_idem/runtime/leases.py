@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from ..errors import StoreUnavailable
 from ..model.keys import nonce
-from ..model.record import SECOND
+from ..model.rows import SECOND
 from ..stores import Store
 from .background import Background, log
 from .clock import Clock

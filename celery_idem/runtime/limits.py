@@ -1,25 +1,27 @@
-"""Applies a starting worker's limits to the gates that exist, which might otherwise sleep by the old ones."""
+"""Applies a starting worker's limits to the limiters that exist, which might otherwise sleep by the old ones."""
 
 from functools import partial
 
 from celery.exceptions import NotRegistered
 
-from ..machine import gates
-from ..model.record import Gate, Lane, Record
+from ..machine import limiter
+from ..model.housekeeping import Limiter
+from ..model.rows import Lane
+from ..model.specs import LimitSpec
 from .engine import Engine
 
 
-def tune_gates(engine: Engine) -> None:
-    for gate in gates.every(engine.store):
-        if (limit := _by_settings(engine, gate)) and limit != gate.gate:
-            engine.transact(partial(gates.tune, limit=limit))
+def tune_limiters(engine: Engine) -> None:
+    for each in limiter.every(engine.store):
+        if (limit := _by_settings(engine, each)) and limit != each.limit:
+            engine.transact(partial(limiter.tune, limit=limit))
 
 
-def _by_settings(engine: Engine, gate: Record) -> Gate | None:
-    for lane in gate.names:
+def _by_settings(engine: Engine, each: Limiter) -> LimitSpec | None:
+    for lane in each.lanes:
         try:
-            limit = engine.plans[Lane.parse(lane).task].limit
+            limit = engine.configs[Lane.parse(lane).task].limit
         except NotRegistered:
             continue
-        return limit.gate(gate.id) if limit else Gate(gate.id, 0, 0)
+        return limit.spec(each.id) if limit else LimitSpec(id=each.id)
     return None

@@ -5,16 +5,16 @@ from typing import Any
 from billiard.einfo import ExceptionInfo
 from celery import Celery, signals
 from celery.app.task import Context
-from celery.backends.base import BaseKeyValueStoreBackend
 from celery.utils.saferepr import saferepr
 
 from ..compat import internals
-from ..machine.runs import Outcome
+from ..machine.attempts import Outcome
 from ..model import codec
-from ..model.record import Kind, Phase
+from ..model.rows import Phase
+from ..model.runs import Task
 from .background import log
 from .engine import Engine
-from .execution import Run
+from .execution import Execution
 
 
 class Events:
@@ -28,12 +28,12 @@ class Events:
         except Exception as error:
             log.warning("Cannot send the event %s for job %s: %r", kind, id, error)
 
-    def started(self, run: Run) -> None:
+    def started(self, run: Execution) -> None:
         try:
             request, (args, kwargs) = run.request(), run.arguments()
         except Exception:
             request, args, kwargs = {}, [], {}
-        self.received(run.job.id, run.plan.name, args, kwargs, request)
+        self.received(run.job.id, run.config.name, args, kwargs, request)
 
     def received(self, id: str, name: str, args: Any, kwargs: Any, request: dict[str, Any]) -> None:
         self.send(
@@ -48,7 +48,7 @@ class Events:
         )
         self.send("task-started", id)
 
-    def ended(self, run: Run) -> None:
+    def ended(self, run: Execution) -> None:
         if run.outcome and run.done and run.done.value:
             self.outcome(run.job.id, run.outcome)
 
@@ -68,27 +68,19 @@ def are_enabled(dispatcher: Any) -> bool:
     return bool(dispatcher and dispatcher.enabled and (not dispatcher.groups or "task" in dispatcher.groups))
 
 
-def clear_result(backend: Any, id: str) -> None:
-    """An id can run again after a success, which these backends would never overwrite."""
-    if isinstance(backend, BaseKeyValueStoreBackend):
-        backend.forget(id)
-
-
 def announce(engine: Engine, id: str, events: Events | None) -> None:
     """Do what Celery does for a task that ends outside its tracer: one that is killed, revoked or has expired."""
     try:
         job = engine.read(id)
-        if not job or job.kind is not Kind.TASK or not job.error or job.task not in engine.app.tasks:
+        if type(job) is not Task or not job.error or job.task not in engine.app.tasks:
             return
         if events:
             events.outcome(id, Outcome(job.phase, error=job.error))
-        run = Run(engine, job)
-        task, (args, kwargs), error = run.plan.task, run.arguments(), codec.load_error(job.error)
+        run = Execution(engine, job)
+        task, (args, kwargs), error = run.config.task, run.arguments(), codec.load_error(job.error)
         request = Context(run.request(args=args, kwargs=kwargs))
         keep = not vars(request).get("ignore_result", task.ignore_result) or task.store_errors_even_if_ignored
         if job.phase is Phase.CANCELLED:
-            if keep:
-                clear_result(task.backend, id)
             task.backend.mark_as_revoked(id, job.error.message, request, keep)
             signals.task_revoked.send(task, request=request, terminated=False, signum=None, expired=not job.revoked)
         elif job.phase is Phase.FAILED:

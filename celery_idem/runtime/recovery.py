@@ -4,10 +4,12 @@ import time
 
 from celery.exceptions import TimeLimitExceeded
 
-from ..machine import runs, upkeep
-from ..machine.txn import Txn
+from ..machine import attempts, upkeep
+from ..machine.transaction import Transaction
 from ..model import codec
-from ..model.record import Kind, Phase, Record
+from ..model.records import load_run
+from ..model.rows import Phase
+from ..model.runs import Run, Task
 from .engine import Engine
 from .execution import judge
 from .sweeper import may_reclaim
@@ -18,27 +20,27 @@ LAST_CHANCE = 1  # Seconds in which a live holder renews, if it was only cut off
 def recover(engine: Engine, token: str, cause: BaseException | None, only: str = "") -> None:
     """Release what a token holds. Without a cause, those jobs had not begun."""
 
-    def decide(tx: Txn) -> None:
+    def decide(tx: Transaction) -> None:
         for found in held:
-            job = runs.holding(tx, found)
+            job = attempts.holding(tx, found)
             if not job or only not in ("", job.id):
                 continue
             if cause is None:
-                runs.give_back(tx, job)
-            elif isinstance(cause, TimeLimitExceeded) and job.kind is Kind.TASK and not job.damaged:
-                runs.finish(tx, job, judge(engine.plans[job.task], job, cause))
+                attempts.give_back(tx, job)
+            elif isinstance(cause, TimeLimitExceeded) and type(job) is Task:
+                attempts.finish(tx, job, judge(engine.configs[job.task], job, cause))
             else:
-                runs.crash(tx, job, codec.dump_error(cause))
+                attempts.crash(tx, job, codec.dump_error(cause))
 
-    if held := [Record.load(row) for row in engine.store.held(token)]:
+    if held := [load_run(row) for row in engine.store.held(token)]:
         engine.transact(decide, held)
 
 
-def reclaim_for_caller(engine: Engine, job: Record) -> bool:
+def reclaim_for_caller(engine: Engine, job: Run) -> bool:
     """A caller has met an expired lease. No worker may be running, so it cannot count on a sweeper."""
     if job.phase is not Phase.RUNNING or job.due > engine.clock.now():
         return False
     time.sleep(LAST_CHANCE)
     if may_reclaim(engine):
-        engine.transact(lambda tx: upkeep.tend(tx, job.id, job.due))
+        engine.transact(lambda tx: upkeep.run_due(tx, job.id, job.due))
     return True

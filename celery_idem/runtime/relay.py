@@ -5,20 +5,23 @@ from typing import Any
 
 from celery import Task, shared_task, signature
 from celery.app.task import Context
+from celery.backends.base import BaseKeyValueStoreBackend
 from celery.exceptions import Ignore
 from celery.utils.nodenames import gethostname
 
 from ..compat import internals
 from ..errors import ResultUnavailable, StoreUnavailable
-from ..machine import runs
+from ..machine import attempts, single
+from ..machine.attempts import Outcome
 from ..machine.members import error_of
-from ..machine.runs import Outcome
-from ..machine.txn import unstash
 from ..model import codec
-from ..model.record import FAILURE, REVOKED, SUCCESS, Kind, Lane, Member, Phase, Record, load_member
+from ..model.interests import Member, load_member
 from ..model.retry import RetryPolicy
+from ..model.rows import FAILURE, REVOKED, SUCCESS, Lane, Phase
+from ..model.runs import Relay
+from ..model.specs import Kind
 from .engine import Engine
-from .monitoring import Events, clear_result
+from .monitoring import Events
 
 _POLICY = RetryPolicy(wait=1, max_wait=60, attempts=1500)  # A day of outage of the broker or result backend.
 
@@ -29,13 +32,13 @@ def _as_task(work: Callable[[], None]) -> None:
     work()
 
 
-def send_on(engine: Engine, relay: Record, events: Events | None, is_eager: bool) -> None:
+def send_on(engine: Engine, relay: Relay, events: Events | None, is_eager: bool) -> None:
     try:
-        member = load_member(engine.store.parts(relay.run, ["0"])["0"].data)
-        request = Context(engine.decode(unstash(engine.store, relay, "args")), is_eager=is_eager)
+        member = load_member(engine.store.parts(relay.id, [single.SLOT])[single.SLOT].data)
+        request = Context(engine.decode(relay.request), is_eager=is_eager)
         request.delivery_info = {"is_eager": is_eager, "priority": Lane.parse(relay.lane).options.get("priority")}
         if events:
-            events.received(request.id, Kind.RELAY.task, (request.task, member.job), {}, vars(request))
+            events.received(request.id, Kind.RELAY.task, (request.task, member.run), {}, vars(request))
         outcome = _tell_celery(engine, member, request) if is_eager else _traced(engine, relay, member, request)
         if events:
             events.outcome(request.id, outcome)
@@ -46,17 +49,17 @@ def send_on(engine: Engine, relay: Record, events: Events | None, is_eager: bool
         outcome = Outcome(
             Phase.FAILED if wait is None else Phase.BACKOFF, error=codec.dump_error(error), delay=wait or 0
         )
-    engine.patiently(lambda: engine.transact(lambda tx: runs.finish(tx, relay, outcome), [relay]))
+    engine.patiently(lambda: engine.transact(lambda tx: attempts.finish(tx, relay, outcome), [relay]))
 
 
-def _traced(engine: Engine, relay: Record, member: Member, request: Any) -> Outcome:
+def _traced(engine: Engine, relay: Relay, member: Member, request: Any) -> Outcome:
     def work() -> None:
         outcomes.append(_tell_celery(engine, member, request))
 
     outcomes: list[Outcome] = []
     headers = codec.loads(relay.headers or "{}")
     own = {"id": request.id, "headers": headers, "delivery_info": request.delivery_info, "ignore_result": True}
-    own.update(argsrepr=repr((request.task, member.job)), kwargsrepr="{}", shadow=None, hostname=gethostname())
+    own.update(argsrepr=repr((request.task, member.run)), kwargsrepr="{}", shadow=None, hostname=gethostname())
     traced = internals.plain_tracer(engine.app.tasks[Kind.RELAY.task])(request.id, (work,), {}, {**headers, **own})
     if not outcomes:
         raise traced.info.retval
@@ -69,8 +72,8 @@ def _tell_celery(engine: Engine, member: Member, request: Any) -> Outcome:
     followers: list[tuple[Any, dict[str, Any]]] = [(sig, {}) for sig in request.callbacks or ()]
     followers += [(sig, {"chain": request.chain[:-1]}) for sig in (request.chain or ())[-1:]]
     state, value = member.state, None
-    if keep:
-        clear_result(task.backend, request.id)
+    if keep and isinstance(task.backend, BaseKeyValueStoreBackend):
+        task.backend.forget(request.id)  # An id can be sent again after a success, which these never overwrite.
     if state == SUCCESS:
         try:
             value = engine.decode(member.result)

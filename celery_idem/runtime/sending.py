@@ -1,106 +1,108 @@
 """The one way from a caller into the store: at once, or through the outbox when a transaction is open."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 from celery.exceptions import SoftTimeLimitExceeded
-from msgspec import Struct
-from msgspec.structs import replace
 
-from ..api.job import Job
 from ..errors import ConfigError, DamagedRecord, IdemError, InProgress, StoreBusy, StoreUnavailable
-from ..machine import groups, jobs, members
-from ..machine.txn import Txn
-from ..model.keys import digest, nonce
-from ..model.record import FORMAT, Failure, Kind, Lane, Order, decode_marked, encode
+from ..machine import batch, submit
+from ..machine.batch import Feed
+from ..machine.transaction import Transaction
+from ..model.keys import as_id, digest, new_id
+from ..model.rows import Lane
+from ..model.specs import Failure, JobSpec, Kind
+from ..model.stored import FORMAT, Stored, decode_marked, decoder, encode
 from .background import log
 from .current import running
-from .eager import eagerly, propagate
-from .engine import Engine, joined, local_jobs
+from .eager import eagerly, propagate, run_here
+from .engine import Engine, joined
 
 CHUNK = 500
 CHUNK_BYTES = 2**21
 CHUNK_SECONDS = 0.2  # What a slow source has given so far starts without waiting for a full chunk.
 
 
-class Entry(Struct, omit_defaults=True):
+class Entry(Stored):
     """What waits in the outbox. Delivering one twice changes nothing."""
 
-    orders: Sequence[Order] = ()
-    feed: groups.Feed | None = None
+    specs: tuple[JobSpec, ...] = ()
+    feed: Feed | None = None
 
 
 class Receipt(NamedTuple):
-    merged: Collection[str] = ()
-    new: int = 0
-    in_outbox: Callable[[], bool] | None = None
+    """What became of one spec."""
 
-    def job(self, engine: Engine, order: Order) -> Job[Any]:
-        job: Job[Any] = Job(engine, order.id, sent=order, in_outbox=self.in_outbox)
-        job.duplicate = order.id in self.merged
-        return job
+    id: str
+    merged: bool = False
+    in_outbox: Callable[[], bool] | None = None  # While it is, no run has the id.
 
 
-def send(engine: Engine, orders: Sequence[Order], here: bool = False) -> Receipt:
-    """Submit orders, all or none. With `here`, and in eager mode, their jobs run before this returns."""
-    for order in orders:
-        order.stamp = order.stamp or nonce()
-        mark_own_key(order)
+def send(engine: Engine, specs: Sequence[JobSpec], here: bool = False) -> list[Receipt]:
+    """Submit specs, all or none. With `here`, and in eager mode, their jobs run before this returns."""
+    for spec in specs:
+        spec.id = spec.id or new_id()
+        note_sender(spec)
 
-    def submit(tx: Txn) -> list[str]:
+    def decide(tx: Transaction) -> list[Receipt]:
         tx.new_work = True
-        tx.load((order.id for order in orders), guess=True)
-        return [order.id for order in orders if jobs.submit(tx, order)[1]]
+        submit.prefetch(tx, specs)
+        return [Receipt(run.id, merged) for run, merged in (submit.request(tx, spec) for spec in specs)]
 
-    if here and engine.transactions.is_open():
-        _refuse_to_apply(engine, orders)
-    if here or not engine.transactions.is_open():
+    in_transaction = engine.transactions.is_open()
+    if here and in_transaction:
+        _refuse_to_apply(engine, specs)
+    if here or not in_transaction:
         try:
-            with eagerly(engine, here, orders) as eager:
-                merged = engine.transact(submit, wait=here).value
+            with eagerly(engine, here) as eager:
+                receipts = engine.transact(decide, wait=here).value
+                if eager:
+                    run_here([receipt.id for receipt in receipts])
         except StoreBusy:  # Someone's open transaction has the key. The outbox waits for it, so the sender need not.
             if here:
                 raise
         else:
             if eager and not here:
-                propagate(engine, (order.id for order in orders))
-            return Receipt(merged, len(orders) - len(merged))
-    return Receipt((), len(orders), defer(engine, Entry(orders)))
+                propagate(engine, (receipt.id for receipt in receipts))
+            return receipts
+    in_outbox = defer(engine, Entry(specs=tuple(specs)))
+    return [Receipt(spec.id, False, in_outbox) for spec in specs]
 
 
-def _refuse_to_apply(engine: Engine, orders: Sequence[Order]) -> None:
+def _refuse_to_apply(engine: Engine, specs: Sequence[JobSpec]) -> None:
     """As for a direct call. In eager mode it is allowed, since Celery's own canvases then go through `.apply()`."""
-    for order in orders:
-        name = Lane.parse(order.lane).task
-        if not engine.app.conf.task_always_eager or (order.kind is Kind.TASK and engine.plans[name].task.atomic):
+    for spec in specs:
+        name = Lane.parse(spec.lane).task
+        if not engine.app.conf.task_always_eager or (spec.kind is Kind.TASK and engine.configs[name].task.atomic):
             raise RuntimeError(
                 f"{name} was applied inside a transaction, whose rollback would not undo it. "
                 "Apply it outside, send it with .delay(), or call an atomic=True task directly."
             )
-        _refuse_to_apply(engine, order.steps)
+        _refuse_to_apply(engine, spec.steps)
 
 
-def mark_own_key(order: Order) -> None:
-    """A job that sends its own key is asking for one more run."""
-    if run := running.get():
-        if order.id == run.job.id:
-            order.outdates = run.job.run
-        for step in order.steps:
-            mark_own_key(step)
+def note_sender(spec: JobSpec) -> None:
+    """Say which job sends this, if any. One that sends its own key is asking for one more run."""
+    if sender := running.get():
+        spec.parent = sender.job.id
+        if spec.key == sender.job.key:
+            spec.outdates = sender.job.id
+        for step in spec.steps:
+            note_sender(step)
 
 
-def chunks(orders: Iterable[Order]) -> Iterator[list[Order]]:
+def chunks(specs: Iterable[JobSpec]) -> Iterator[list[JobSpec]]:
     """Orders in lots for one commit each. If the source raises, what it gave before is not lost."""
-    chunk: list[Order] = []
+    chunk: list[JobSpec] = []
     size, began = 0, monotonic()
     try:
-        for order in orders:
-            chunk.append(order)
-            size += weight(order)
+        for spec in specs:
+            chunk.append(spec)
+            size += weight(spec)
             if len(chunk) >= CHUNK or size >= CHUNK_BYTES or monotonic() - began > CHUNK_SECONDS:
                 full, chunk, size = chunk, [], 0
                 yield full
@@ -113,8 +115,8 @@ def chunks(orders: Iterable[Order]) -> Iterator[list[Order]]:
         yield chunk
 
 
-def weight(order: Order) -> int:
-    return len(order.args) + sum(200 + weight(step) for step in order.steps)
+def weight(spec: JobSpec) -> int:
+    return len(spec.args) + sum(200 + weight(step) for step in spec.steps)
 
 
 def defer(engine: Engine, entry: Entry) -> Callable[[], bool]:
@@ -136,7 +138,11 @@ class Delivery:
     def deliver(self, id: int, text: str) -> bool:
         """Submit an entry. Returns whether it may be deleted."""
         entry = _read(text)
-        touched = [entry.feed.batch.id] if entry.feed else [order.id for order in entry.orders]
+        touched = (
+            [entry.feed.block.key if entry.feed.block else entry.feed.batch]
+            if entry.feed
+            else [spec.key for spec in entry.specs]
+        )
         try:
             if self._held_up.isdisjoint(touched):
                 self._submit(entry, text)
@@ -153,18 +159,16 @@ class Delivery:
 
     def _submit(self, entry: Entry, text: str) -> None:
         try:
-            # An atomic job waits, as it would lose an attempt. Anyone else leaves the entry to the relay.
-            self._engine.transact(partial(_apply, entry=entry), wait=bool(joined.get()))
+            # An atomic job waits, as it would lose an attempt. Anyone else leaves the entry to a worker.
+            ids = self._engine.transact(partial(_apply, entry=entry), wait=bool(joined.get())).value
         except (StoreUnavailable, InProgress, ConfigError):
             raise
         except IdemError as error:
             # The sender cannot be told any more. The failed job holds the entry's members, or else its text.
             entry = _refused(text, error, entry.feed.adds if entry.feed else ())
-            self._engine.transact(partial(_apply, entry=entry), wait=False)
-        ids = [order.id for order in entry.orders]
+            ids = self._engine.transact(partial(_apply, entry=entry), wait=False).value
         self.sent += ids
-        if (local := local_jobs.get()) is not None:
-            local += ids
+        run_here(ids)
 
 
 def _read(text: str) -> Entry:
@@ -174,18 +178,18 @@ def _read(text: str) -> Entry:
         return _refused(text, DamagedRecord(f"An entry of the outbox cannot be read: {error}"), ())
 
 
-def _refused(text: str, error: IdemError, members: tuple[Order, ...]) -> Entry:
-    order = Order(id=digest("refused", text), lane=str(Lane(Kind.GROUP.task)), kind=Kind.GROUP, steps=members)
-    failure = Failure.of(type(error), str(error))
-    return Entry([replace(order, args="" if members else encode(text), error=failure, stamp=order.id[:16])])
+def _refused(text: str, error: IdemError, members: tuple[JobSpec, ...]) -> Entry:
+    key = digest("refused", text)
+    spec = JobSpec(id=as_id(key), key=key, lane=Kind.GROUP.lane, kind=Kind.GROUP, steps=members)
+    spec.error, spec.given = Failure.of(type(error), str(error)), "" if members else encode(text)
+    return Entry(specs=(spec,))
 
 
-def _apply(tx: Txn, entry: Entry) -> None:
-    tx.load((order.id for order in entry.orders), guess=True)
-    for order in entry.orders:
-        members.deliver(tx, order)
+def _apply(tx: Transaction, entry: Entry) -> list[str]:
+    submit.prefetch(tx, entry.specs)
     if entry.feed:
-        groups.feed(tx, entry.feed)
+        batch.feed(tx, entry.feed)
+    return [submit.deliver(tx, spec) for spec in entry.specs]
 
 
-_decode = msgspec.json.Decoder(Entry).decode
+_decode: Callable[[str], Entry] = decoder(Entry)

@@ -7,14 +7,17 @@ from typing import Any
 from celery.exceptions import NotRegistered
 
 from ..errors import StoreUnavailable
-from ..machine import gates, runs, upkeep
-from ..machine.txn import Txn
-from ..model.record import SECOND, Gate, Kind, Lane, Phase, Record, Shelf
+from ..machine import attempts, upkeep
+from ..machine.limiter import pause_id
+from ..machine.transaction import Transaction
+from ..model.rows import SECOND, Index, Lane, Phase
+from ..model.runs import Chain, Damaged, Record, Relay, Run, Task
+from ..model.specs import LimitSpec
 from ..stores import Claim
 from . import relay
-from .calls import Plan
+from .calls import TaskConfig
 from .engine import Done, Engine
-from .execution import Run
+from .execution import Execution
 from .monitoring import Events, announce
 from .recovery import recover
 from .waker import GAP, SLICE, place
@@ -24,27 +27,28 @@ SHAREABLE = 100 * SLICE  # A time limit covers the whole message, so a shorter o
 
 def run_claimed(
     engine: Engine,
-    job: Record,
+    job: Run,
     tracer: Callable[[str], Any],
     *,
     limited: bool = True,
     worker: str = "",
     cached: Sequence[Record] = (),
-    then: Callable[[Txn], None] | None = None,
+    then: Callable[[Transaction], None] | None = None,
     events: Events | None = None,
     is_eager: bool = False,
-) -> Run | None:
+) -> Execution | None:
     """See a claimed record to the end of its lease. Returns its run, if its body was due to run."""
-    if job.damaged:
+    if isinstance(job, Damaged):
         engine.patiently(lambda: engine.transact(lambda tx: _set_aside(tx, job), [job]))
         return None
-    if job.kind is Kind.RELAY:
+    if isinstance(job, Relay):
         relay.send_on(engine, job, events, is_eager)
         return None
-    run = Run(engine, job, worker, cached, then)
-    if job.expires or (limited and run.plan.limit):
-        limit = _gate(run) if limited else None
-        admitted = engine.patiently(lambda: engine.transact(lambda tx: runs.admit(tx, job, limit), [job])).value
+    assert isinstance(job, Task)
+    run = Execution(engine, job, worker, cached, then)
+    if job.expires or (limited and run.config.limit):
+        limit = _limit(run) if limited else None
+        admitted = engine.patiently(lambda: engine.transact(lambda tx: attempts.admit(tx, job, limit), [job])).value
         if not admitted:
             if job.expires:
                 announce(engine, job.id, events)
@@ -58,24 +62,24 @@ def run_claimed(
     return run
 
 
-def claim(tx: Txn, lane: str, token: str) -> None:
+def claim(tx: Transaction, lane: str, token: str) -> None:
     """Have the commit take the lane's first job."""
-    shelf, pause = place(lane)
+    index, pause = place(lane)
     until = tx.now + round(tx.world.settings.lease * SECOND)
-    tx.claim = Claim(shelf, str(Shelf(Phase.RUNNING, lane)), token, until, pause)
+    tx.claim = Claim(index, str(Index(Phase.RUNNING, lane)), token, until, pause, tx.now)
 
 
-def _set_aside(tx: Txn, claimed: Record) -> None:
-    if job := runs.holding(tx, claimed):
+def _set_aside(tx: Transaction, claimed: Run) -> None:
+    if isinstance(job := attempts.holding(tx, claimed), Damaged):
         upkeep.set_aside(tx, job)
 
 
-def _gate(run: Run) -> Gate | None:
-    """The gate by this worker's settings, which may be newer than the sender's."""
+def _limit(run: Execution) -> LimitSpec | None:
+    """The limit by this worker's settings, which may be newer than the sender's."""
     try:
-        return run.plan.gate(run.plan.parameters.by_name(*run.engine.patiently(run.arguments)))
+        return run.config.limit_for(run.config.parameters.by_name(*run.engine.patiently(run.arguments)))
     except Exception:
-        return run.job.gate  # The sender's. If the error lasts, the run fails on it, visibly.
+        return run.job.limit  # The sender's. If the error lasts, the run fails on it, visibly.
 
 
 class Slice:
@@ -129,16 +133,16 @@ class Slice:
             )
             job, cached = self._after(run.done if run else None)
 
-    def _from_lane(self, done: Done[Any]) -> tuple[Record | None, list[Record]]:
+    def _from_lane(self, done: Done[Any]) -> tuple[Run | None, list[Record]]:
         self._claimed += bool(done.claimed)
         self._emptied = not done.claimed
         return done.claimed, []
 
-    def _after(self, done: Done[bool] | None) -> tuple[Record | None, list[Record]]:
+    def _after(self, done: Done[bool] | None) -> tuple[Run | None, list[Record]]:
         """The job to run next, and the records that its commit is likely to need."""
         if done and self._followed:
-            step = next(record for record in done.written if record.id == self._followed)
-            return step, [record for record in done.written if record.kind is Kind.CHAIN]
+            step = next(record for record in done.written if isinstance(record, Run) and record.id == self._followed)
+            return step, [record for record in done.written if isinstance(record, Chain)]
         if done and self._asked:
             return self._from_lane(done)
         if monotonic() >= self._deadline:
@@ -148,36 +152,38 @@ class Slice:
     def _tracer(self, name: str) -> Any:
         return self._engine.app.tasks[name].idem_tracer
 
-    def _claim(self, tx: Txn) -> None:
+    def _claim(self, tx: Transaction) -> None:
         claim(tx, self._lane, self._token)
 
-    def _next(self, tx: Txn) -> None:
+    def _next(self, tx: Transaction) -> None:
         """Take the next job in the commit that records this one: a step that it made ready, or the lane's first."""
         self._followed, self._asked = "", False
         if monotonic() >= self._deadline:
             return
         for job in tx.written():
-            if job.phase is Phase.READY and self._can_follow(job) and not tx.get(gates.pause_id(job.task), True):
-                self._followed = runs.take(tx, job, self._token).id
+            if isinstance(job, Task) and self._can_follow(job) and not tx.get(pause_id(job.task), Record, guess=True):
+                self._followed = attempts.take(tx, job, self._token).id
                 return
         # Should this process die in Celery's hooks for this job, the next would count as interrupted.
-        if (plan := self._plan(self._lane)) and not plan.fragile:
+        if (config := self._config(self._lane)) and not config.fail_on_crash:
             self._claim(tx)
             self._asked = True
 
-    def _plan(self, lane: str) -> Plan | None:
+    def _config(self, lane: str) -> TaskConfig | None:
         try:
-            return self._engine.plans[Lane.parse(lane).task]
+            return self._engine.configs[Lane.parse(lane).task]
         except NotRegistered:
             return None
 
-    def _can_follow(self, job: Record) -> bool:
-        lane, plan = Lane.parse(job.lane), self._plan(job.lane)
+    def _can_follow(self, job: Task) -> bool:
+        if job.phase is not Phase.READY:
+            return False
+        lane, config = Lane.parse(job.lane), self._config(job.lane)
         return bool(
-            plan
-            and job.waiters
+            config
+            and job.interests
             and not job.attempts
-            and not (plan.fragile or plan.limit or job.gate or plan.task.rate_limit)
+            and not (config.fail_on_crash or config.limit or job.limit or config.task.rate_limit)
             and lane.queue in self._wake["queues"]
             and "routing_key" not in lane.options
             and _time_limits(job.lane) == self._limits

@@ -33,7 +33,7 @@ class Transactions:
     def flush(self) -> None:
         """Deliver the `awaited` entries that this thread has left in the outbox, or raise."""
 
-    def relay(self) -> bool:
+    def deliver_outbox(self) -> bool:
         """Deliver some of anyone's entries. Returns whether more are waiting."""
         return False
 

@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from ..compat.publishing import Publisher
 from ..errors import StoreUnavailable
-from ..machine.gates import pause_id
-from ..model.record import SECOND, Lane, Phase, Shelf
-from ..stores import Hint, Store
+from ..machine.limiter import pause_id
+from ..model.rows import SECOND, Index, Lane, Phase
+from ..stores import Store, Wakeups
 from .background import Background, log
 from .clock import Clock
 
@@ -34,26 +34,26 @@ class Poke(Struct):
     calm: bool = False  # A worker has just emptied the lane, and whoever fills it will poke.
 
 
-def wanted(hint: Hint, now: int, lease: float) -> int:
+def wanted(wakeups: Wakeups, now: int, lease: float) -> int:
     """How many more messages a lane needs."""
-    per_message = max(1, int(SLICE * SECOND // hint.pace)) if hint.pace else 1
-    need = min(ceil(hint.ready / per_message), MANY if hint.pace >= SLICE * SECOND else FEW)
+    per_message = max(1, int(SLICE * SECOND // wakeups.pace)) if wakeups.pace else 1
+    need = min(ceil(wakeups.ready / per_message), MANY if wakeups.pace >= SLICE * SECOND else FEW)
     # Queues are first in, first out: what was sent before the latest message seen is not coming any more.
-    coming = max(0, hint.sent - hint.seen)
+    coming = max(0, wakeups.sent - wakeups.seen)
     if need > coming or not need:
         # At most twice as many at a time: one slow run, such as a process's first, must not flood the queue.
         return min(max(need - coming, 0), max(coming, FEW))
     # Those on the way may be lost, or no worker may be listening. One more tells, and ever more rarely.
-    return int(now - hint.touched > min(max((now - hint.oldest) / 2, SECOND), lease * SECOND))
+    return int(now - wakeups.touched > min(max((now - wakeups.oldest) / 2, SECOND), lease * SECOND))
 
 
 class Waker(Background):
     """Works in a thread, so that no sender waits for the broker."""
 
     def __init__(
-        self, app: Celery, store: Store, clock: Clock, lease: float, tend: Callable[[Sequence[str]], None]
+        self, app: Celery, store: Store, clock: Clock, lease: float, advance: Callable[[Sequence[str]], None]
     ) -> None:
-        self._store, self._clock, self._lease, self._tend = store, clock, lease, tend
+        self._store, self._clock, self._lease, self._run_due = store, clock, lease, advance
         self.publisher = Publisher(app)
         super().__init__()
 
@@ -98,7 +98,7 @@ class Waker(Background):
             self.nudge()
 
     def remind(self, id: str, after: float) -> None:
-        """Tend a record on time, which the sweeper would do up to a tick late."""
+        """Advance a record on time, which the sweeper would do up to a tick late."""
         with self._lock:
             if len(self._reminders) < MANY:
                 heapq.heappush(self._reminders, (monotonic() + after + 0.0005, id))
@@ -122,7 +122,7 @@ class Waker(Background):
         try:
             if pokes:
                 self._wake(pokes)
-            self._tend(list(dict.fromkeys(due)))
+            self._run_due(list(dict.fromkeys(due)))
         except StoreUnavailable as error:
             log.warning("Leaving it to the sweeper to wake workers: %s", error)
         finally:
@@ -134,20 +134,20 @@ class Waker(Background):
     def _wake(self, pokes: dict[str, Poke]) -> None:
         now, self._last_round = self._clock.now(), monotonic()
         news = [
-            Hint(*place(lane), seen=poke.seen, touched=now if poke.seen else 0, pace=poke.pace)
+            Wakeups(*place(lane), seen=poke.seen, touched=now if poke.seen else 0, pace=poke.pace)
             for lane, poke in pokes.items()
         ]
         sent, cap = [], 0 if all(poke.early for poke in pokes.values()) else MANY
-        for (lane, poke), hint in zip(pokes.items(), self._store.hints(news, cap), strict=True):
-            if poke.early and 0 < hint.pace < SLICE * SECOND:  # Not for slow lanes, where a message may be rationed.
-                hint.ready, hint.oldest = max(hint.ready, 1), hint.oldest or now
-            count, first = wanted(hint, now, self._lease), max(hint.sent, hint.seen) + 1
+        for (lane, poke), wakeups in zip(pokes.items(), self._store.wakeups(news, cap), strict=True):
+            if poke.early and 0 < wakeups.pace < SLICE * SECOND:  # Not for slow lanes, where a message may be rationed.
+                wakeups.ready, wakeups.oldest = max(wakeups.ready, 1), wakeups.oldest or now
+            count, first = wanted(wakeups, now, self._lease), max(wakeups.sent, wakeups.seen) + 1
             if count and poke.calm:
                 self.poke(lane, after=STREAM)
-            elif count and self._publish(lane, range(first, first + count), hint.pace):
-                sent.append(Hint(hint.shelf, hint.unless, sent=first + count - 1, touched=now))
+            elif count and self._publish(lane, range(first, first + count), wakeups.pace):
+                sent.append(Wakeups(wakeups.index, wakeups.unless, sent=first + count - 1, touched=now))
         if sent:
-            self._store.hints(sent, 0)
+            self._store.wakeups(sent, 0)
 
     def _publish(self, lane: str, numbers: range, pace: int) -> bool:
         try:
@@ -161,4 +161,4 @@ class Waker(Background):
 @lru_cache(4096)
 def place(lane: str) -> tuple[str, str]:
     """Where a lane's jobs wait, and the record that pauses it."""
-    return str(Shelf(Phase.READY, lane)), pause_id(Lane.parse(lane).task)
+    return str(Index(Phase.READY, lane)), pause_id(Lane.parse(lane).task)

@@ -1,64 +1,39 @@
 """The store seam: three atomic writes and a few queries. A store knows nothing of what a job means.
 
-A *row* is one job, flow or gate. It lies on one *shelf*, where rows are ordered by `due`, and may own *parts*:
-a flow's members, a gate's line, or a value too large for the row. Every decision is made above the seam and
-arrives as a `Change`, which is applied whole, and only if the rows it was based on are still the same.
-Times are microseconds on the store's clock.
+A *row* is one run, or one piece of housekeeping. It is in one *index*, where rows are ordered by `due`. It may hold
+a *key*, which no other row holds, and may own *parts*: a flow's members, a run's interests, or a large value. Every
+decision is made above the seam and arrives as a `Change`, which is applied whole, and only if the rows that it was
+based on are still the same.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-NEVER = 4 * 10**15  # Added to a row's `due` while only another job's end can move it on.
+from ..model.rows import ZERO, Counts, Row
+
 KEEP_DUE = -1
 DROP_STEP = 1000
 
 
-class Counts(NamedTuple):
-    """A row's members by state, and the duplicates it absorbed. Adding to these conflicts with nothing."""
-
-    open: int = 0
-    succeeded: int = 0
-    failed: int = 0
-    cancelled: int = 0
-    duplicates: int = 0
-
-    def plus(self, other: Sequence[int]) -> "Counts":
-        return Counts(*map(int.__add__, self, other))
-
-    @property
-    def members(self) -> int:
-        return sum(self[:4])
-
-
-ZERO = Counts()
-
-
-class Row(Struct):
-    id: str
-    version: str
-    shelf: str
-    due: int
-    token: str
-    counts: Counts
-    data: str
-
-
 class Write(Struct, array_like=True):
-    """Store a row, or delete it if `shelf` is empty."""
+    """Store a row, or delete it if `index` is empty."""
 
     id: str
     version: str  # What the row's version must be; empty if there must be no row.
-    shelf: str
+    index: str
     due: int  # KEEP_DUE leaves it, so that a renewal is not undone.
     token: str
     data: str
     add: Counts = ZERO
-    reset: bool = False  # Start the counts from zero.
+    key: str = ""  # No other row may hold it, unless the same change takes it from that row.
+    started: int = 0
     was_due: int = 0  # If set, `due` must be this too: the lease was not renewed meanwhile.
+    was_joined: int = -1  # If set, `counts.joined` must be this too: no interest was added meanwhile.
+    takes_key: bool = False  # The row exists, and did not hold `key` before.
+    sent_at: int = 0  # Only for those who read a store with its own tools.
 
 
 class Part(Struct, array_like=True):
@@ -72,13 +47,14 @@ class Part(Struct, array_like=True):
 
 
 class Claim(Struct, array_like=True):
-    """Move the first row of `shelf` to the shelf `to` under a lease, unless the row `unless` exists."""
+    """Move the first row of `index` to the index `to` under a lease, unless the row `unless` exists."""
 
-    shelf: str
+    index: str
     to: str
     token: str
     until: int
     unless: str
+    now: int = 0  # Becomes its `started`, if it has none.
 
 
 class Change(Struct, array_like=True):
@@ -92,17 +68,38 @@ class Change(Struct, array_like=True):
     claim: Claim | None = None  # Made after the writes.
     new_work: bool = False  # A full store refuses this, and must still take the rest.
 
+    def conflicts(self, rows: Mapping[str, Row], holders: Iterable[Row]) -> dict[str, Row | None]:
+        """Given the rows that it names, and those that hold its keys: the ones that keep it from being applied."""
+
+        def fits(id: str, version: str, due: int = 0, joined: int = -1) -> bool:
+            row = rows.get(id)
+            return (
+                row.version == version and due in (0, row.due) and joined in (-1, row.counts.joined)
+                if row
+                else not version
+            )
+
+        stale = [w.id for w in self.writes if not fits(w.id, w.version, w.was_due, w.was_joined)]
+        stale += [id for id, version in self.checks if not fits(id, version)]
+        keys = {write.id: write.key for write in self.writes}
+        wanted = Counter(keys.values())
+        taken = {
+            row.id: row for row in holders if row.id not in keys or (keys[row.id] == row.key and wanted[row.key] > 1)
+        }
+        return {id: rows.get(id) for id in stale} | taken
+
 
 class Reply(Struct):
-    conflicts: dict[str, Row | None] | None = None  # If not None, nothing was applied. The rows as they are.
+    # If not None, nothing was applied. The rows that differ, and those that hold a key which was asked for, by id.
+    conflicts: dict[str, Row | None] | None = None
     drained: Sequence[str] = ()
     claimed: Row | None = None
 
 
-class Hint(Struct, array_like=True):
-    """What is known of the messages that wake workers for a shelf. Messages are numbered."""
+class Wakeups(Struct, array_like=True):
+    """What is known of the messages that wake workers for an index. Messages are numbered."""
 
-    shelf: str
+    index: str
     unless: str  # As in Claim.
     sent: int = 0
     seen: int = 0
@@ -125,8 +122,8 @@ class Store(ABC):
         """Raise `due` to `until` for the rows that these tokens hold. Versions stay."""
 
     @abstractmethod
-    def hints(self, news: Sequence[Hint], cap: int) -> list[Hint]:
-        """Raise `sent`, `seen` and `touched`, replace `pace` unless 0, and report. Hints need not be durable.
+    def wakeups(self, news: Sequence[Wakeups], cap: int) -> list[Wakeups]:
+        """Raise `sent`, `seen` and `touched`, replace `pace` unless 0, and report. Wakeups need not be durable.
 
         `ready` and `oldest` may rest on the first `cap` rows.
         """
@@ -138,19 +135,23 @@ class Store(ABC):
     def read(self, ids: Sequence[str]) -> dict[str, Row]: ...
 
     @abstractmethod
+    def holders(self, keys: Sequence[str]) -> list[Row]:
+        """The rows that hold these keys."""
+
+    @abstractmethod
     def held(self, token: str) -> list[Row]: ...
 
     @abstractmethod
-    def shelves(self) -> dict[str, int]:
-        """Each shelf that has rows, with its lowest `due`."""
+    def indexes(self) -> dict[str, int]:
+        """Each index that has rows, with its lowest `due`."""
 
     @abstractmethod
-    def page(self, shelf: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
+    def page(self, index: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
         """Rows in order of (due, id), from beyond `start` to the due time `end`; backwards if that is lower."""
 
     @abstractmethod
     def count(self, spans: Sequence[tuple[str, int, int]], cap: int | None = None) -> list[int]:
-        """For each (shelf, low, high), the rows with low <= due < high. A count may stop at `cap`."""
+        """For each (index, low, high), the rows with low <= due < high. A count may stop at `cap`."""
 
     @abstractmethod
     def parts(self, owner: str, names: Sequence[str]) -> dict[str, Part]: ...

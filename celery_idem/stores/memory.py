@@ -7,22 +7,22 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from . import KEEP_DUE, NEVER, ZERO, Change, Claim, Hint, Part, Reply, Row, Store, Write
+from ..model.rows import NEVER, ZERO, Row
+from . import KEEP_DUE, Change, Claim, Part, Reply, Store, Wakeups, Write
 
 
 class MemoryStore(Store):
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._rows: dict[str, Row] = {}
-        self._shelves: defaultdict[str, dict[str, Row]] = defaultdict(dict)
+        self._keys: dict[str, Row] = {}
+        self._indexes: defaultdict[str, dict[str, Row]] = defaultdict(dict)
         self._parts: defaultdict[str, dict[str, Part]] = defaultdict(dict)
-        self._hints: dict[str, Hint] = {}
+        self._wakeups: dict[str, Wakeups] = {}
 
     def commit(self, change: Change) -> Reply:
         with self._lock:
-            expected = [(w.id, w.version, w.was_due) for w in change.writes]
-            expected += [(id, version, 0) for id, version in change.checks]
-            if stale := {id: self._rows.get(id) for id, *was in expected if not self._is(id, *was)}:
+            if stale := change.conflicts(self._rows, self.holders([write.key for write in change.writes])):
                 return Reply(conflicts=stale)
             for write in change.writes:
                 self._write(write, change.version)
@@ -42,28 +42,29 @@ class MemoryStore(Store):
                     self._put(id, row)
             return Reply(drained=drained, claimed=self._claim(change.claim, change.version))
 
-    def _is(self, id: str, version: object, due: object) -> bool:
-        row = self._rows.get(id)
-        return row.version == version and due in (0, row.due) if row else not version
-
     def _put(self, id: str, row: Row | None) -> None:
         if old := self._rows.pop(id, None):
-            del self._shelves[old.shelf][id]
+            del self._indexes[old.index][id]
+            if self._keys.get(old.key) is old:
+                del self._keys[old.key]
         if row:
-            self._rows[id] = self._shelves[row.shelf][id] = row
+            self._rows[id] = self._indexes[row.index][id] = row
+            if row.key:
+                self._keys[row.key] = row
 
     def _write(self, write: Write, version: str) -> None:
         old = self._rows.get(write.id)
         due = old.due if old and write.due == KEEP_DUE else write.due
-        counts = (old.counts if old and not write.reset else ZERO).plus(write.add)
-        row = Row(write.id, version, write.shelf, due, write.token, counts, write.data)
-        self._put(write.id, row if write.shelf else None)
+        counts = (old.counts if old else ZERO).plus(write.add)
+        row = Row(write.id, version, write.index, due, write.token, counts, write.data, write.key, write.started)
+        self._put(write.id, row if write.index else None)
 
     def _claim(self, claim: Claim | None, version: str) -> Row | None:
-        if not claim or claim.unless in self._rows or not self._shelves[claim.shelf]:
+        if not claim or claim.unless in self._rows or not self._indexes[claim.index]:
             return None
-        first = min(self._shelves[claim.shelf].values(), key=_place)
-        row = replace(first, version=version, shelf=claim.to, due=claim.until, token=claim.token)
+        first = min(self._indexes[claim.index].values(), key=_place)
+        row = replace(first, version=version, index=claim.to, due=claim.until, token=claim.token)
+        row.started = row.started or claim.now
         self._put(row.id, row)
         return row
 
@@ -73,45 +74,49 @@ class MemoryStore(Store):
                 for row in self.held(token):
                     self._put(row.id, replace(row, due=max(row.due, until)))
 
-    def hints(self, news: Sequence[Hint], cap: int) -> list[Hint]:
+    def wakeups(self, news: Sequence[Wakeups], cap: int) -> list[Wakeups]:
         with self._lock:
             for new in news:
-                old = self._hints.get(new.shelf, new)
-                dues = [] if new.unless in self._rows else [row.due for row in self._on(new.shelf)]
+                old = self._wakeups.get(new.index, new)
+                dues = [] if new.unless in self._rows else [row.due for row in self._on(new.index)]
                 grown = map(max, (old.sent, old.seen, old.touched), (new.sent, new.seen, new.touched))
-                self._hints[new.shelf] = Hint(
-                    new.shelf, new.unless, *grown, new.pace or old.pace, len(dues), min(dues, default=0)
+                self._wakeups[new.index] = Wakeups(
+                    new.index, new.unless, *grown, new.pace or old.pace, len(dues), min(dues, default=0)
                 )  # type: ignore[call-arg]
-            return [self._hints[new.shelf] for new in news]
+            return [self._wakeups[new.index] for new in news]
 
     def time(self) -> int:
         return time.time_ns() // 1000
 
-    def _on(self, shelf: str) -> list[Row]:
+    def _on(self, index: str) -> list[Row]:
         with self._lock:
-            return list(self._shelves[shelf].values())
+            return list(self._indexes[index].values())
 
     def read(self, ids: Sequence[str]) -> dict[str, Row]:
         with self._lock:
             return {id: self._rows[id] for id in ids if id in self._rows}
 
+    def holders(self, keys: Sequence[str]) -> list[Row]:
+        with self._lock:
+            return [self._keys[key] for key in keys if key in self._keys]
+
     def held(self, token: str) -> list[Row]:
         with self._lock:
             return [row for row in self._rows.values() if row.token == token]
 
-    def shelves(self) -> dict[str, int]:
+    def indexes(self) -> dict[str, int]:
         with self._lock:
-            return {name: min(row.due for row in on.values()) for name, on in self._shelves.items() if on}
+            return {name: min(row.due for row in on.values()) for name, on in self._indexes.items() if on}
 
-    def page(self, shelf: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
+    def page(self, index: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
         if end < start[0]:
-            rows = [row for row in self._on(shelf) if _place(row) < start and row.due >= end]
+            rows = [row for row in self._on(index) if _place(row) < start and row.due >= end]
         else:
-            rows = [row for row in self._on(shelf) if _place(row) > start and row.due <= end]
+            rows = [row for row in self._on(index) if _place(row) > start and row.due <= end]
         return sorted(rows, key=_place, reverse=end < start[0])[:limit]
 
     def count(self, spans: Sequence[tuple[str, int, int]], cap: int | None = None) -> list[int]:
-        return [sum(low <= row.due < high for row in self._on(shelf)) for shelf, low, high in spans]
+        return [sum(low <= row.due < high for row in self._on(index)) for index, low, high in spans]
 
     def parts(self, owner: str, names: Sequence[str]) -> dict[str, Part]:
         with self._lock:

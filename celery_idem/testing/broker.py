@@ -10,7 +10,7 @@ from kombu import serialization
 
 from ..bridge import native
 from ..compat import internals
-from ..model.record import SECOND
+from ..model.rows import SECOND
 from ..runtime.calls import is_idempotent
 from ..runtime.engine import Engine
 

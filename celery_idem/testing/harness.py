@@ -12,7 +12,7 @@ from celery.exceptions import WorkerLostError
 from ..compat.internals import offline, patched
 from ..conf import Settings
 from ..errors import to_seconds
-from ..model.record import SECOND
+from ..model.rows import SECOND
 from ..runtime.engine import Engine
 from ..runtime.recovery import recover
 from ..runtime.slices import claim, run_claimed
@@ -49,7 +49,7 @@ class Harness:
                     in_database = Engine(app, settings, self._store).transactions.open_test_store(self._commits)
                     self._store = in_database or self._store
                 stack.callback(self._store.close)
-            stack.enter_context(patched(app, idem_engine=None, idem_harness=self))
+            stack.enter_context(patched(app, idem_engine=None, idem_reload=self._reload))
             self._start(settings)
             stack.callback(lambda: self.engine.transactions.close())
             self._offline = Offline(app)
@@ -66,18 +66,24 @@ class Harness:
         engine.leases.stop()
         engine.sleep, engine.before_record = self._instead_of_waiting, self._maybe_crash
 
+    def _reload(self) -> None:
+        """Follow a test's change of settings, with the same store and clock."""
+        ahead = self.engine.clock.ahead
+        self._start(Settings.parse(self._app.conf.get("idem")))
+        self.engine.clock.ahead = ahead
+
     def drain(self) -> int:
         """Run all that is due, and all that becomes due by that, plain tasks too. Returns the number of runs."""
         if self.engine.transactions.is_open():
             raise RuntimeError("drain() was called inside a transaction, which no worker would be in. End it first.")
         runs = 0
         while runs < ENDLESS:
-            relaying = self._commits and self.engine.transactions.relay()
+            delivering = self._commits and self.engine.transactions.deliver_outbox()
             plain = self._offline.run_next()
-            tended, lanes = sweep(self.engine, lambda phase: True)
+            advanced, lanes = sweep(self.engine, lambda phase: True)
             ran = sum(self._run_next(lane) for lane in sorted(lanes))
             runs += ran + bool(plain)
-            if not (ran or tended or relaying) and plain is None:
+            if not (ran or advanced or delivering) and plain is None:
                 return runs
         raise RuntimeError(f"drain() has made {ENDLESS:,} runs. Does a task send itself without a countdown?")
 
@@ -107,19 +113,3 @@ class Harness:
             except Crash as crash:
                 recover(engine, token, WorkerLostError(f"It was killed by {crash}."))
         return job is not None
-
-
-def reload_settings() -> None:
-    """Follow a test's change of settings. A harness keeps its store and its clock."""
-    state = vars(current_app._get_current_object())
-    if not (old := state.get("idem_engine")):
-        return
-    if harness := state.get("idem_harness"):
-        harness._start(Settings.parse(old.app.conf.get("idem")))
-        harness.engine.clock.ahead = old.clock.ahead
-    else:
-        del state["idem_engine"]
-        old.waker.stop()
-        old.leases.stop()
-        old.store.close()
-    old.transactions.close()

@@ -284,7 +284,7 @@ def test_two_relayers_at_the_same_moment_deliver_each_entry_once(local, site):
         entries = outbox()
         transaction.set_rollback(True, site.alias)
     for entry in entries:  # As a sender leaves them that dies at its commit.
-        sql("INSERT INTO celery_idem_outbox (name,entry) VALUES ('x',%s)", entry)
+        sql("INSERT INTO celery_idem_outbox_entries (name,entry) VALUES ('x',%s)", entry)
     together = Barrier(2)
 
     def relay(_):
@@ -297,7 +297,7 @@ def test_two_relayers_at_the_same_moment_deliver_each_entry_once(local, site):
             deliver(*page, **options)
 
         relayer._deliver = once_both_have_read
-        while relayer.relay():
+        while relayer.deliver_outbox():
             pass
         relayer.close()
 

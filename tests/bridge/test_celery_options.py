@@ -65,7 +65,7 @@ def hang(name):
 TWICE = RetryPolicy(attempts=2, wait=0.05)
 hard = idempotent_task(name="limits.hard", base=Reporting, time_limit=1, retry=TWICE)(hang)
 soft = idempotent_task(name="limits.soft", soft_time_limit=1, retry=TWICE)(hang)
-fragile = idempotent_task(name="limits.fragile", on_crash="fail")(hang)
+fragile = idempotent_task(name="limits.fail_on_crash", on_crash="fail")(hang)
 
 
 @pytest.mark.stores("redis")
@@ -178,7 +178,7 @@ def test_a_converted_task_keeps_the_base_class_of_its_app(site, base):
     with Celery(task_cls=base, set_as_current=False) as app:
         task = app.tasks[echo.name]
         assert isinstance(task, base)
-        assert task.delay_on_commit.__module__ == "celery_idem.task"
+        assert task.delay_on_commit.__module__ == "celery_idem.bridge.task"
     assert not isinstance(site.app.tasks[echo.name], base)
 
 

@@ -91,7 +91,9 @@ def test_signals_a_backend_sentry_and_opentelemetry_see_each_job_and_the_senders
         id = count_runs.delay("again").id
         until(lambda: site.app.AsyncResult(id).result == run)  # noqa: B023
     ledger.set_flag("fail")
-    until(lambda: count_runs.delay("again") and site.app.AsyncResult(id).state == "FAILURE")
+    last = count_runs.delay("again").id
+    until(lambda: site.app.AsyncResult(last).state == "FAILURE")
+    assert site.app.AsyncResult(id).result == 2
 
     # A worker with Sentry makes the same key of a message as a sender without it does of a call.
     assert site.app.send_task(echo.name, [0]).get(30) == 0

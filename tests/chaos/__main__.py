@@ -21,7 +21,7 @@ import psutil
 from django.core.management import call_command
 
 from celery_idem import OutcomeUnknown, find_jobs
-from celery_idem.model.record import SECOND, Phase, Shelf
+from celery_idem.model.rows import SECOND, Index, Phase
 from celery_idem.runtime.engine import Engine
 
 from ..support import ledger
@@ -232,10 +232,10 @@ class Chaos:
             if job.snapshot.unknown and job.id not in self.unknown:  # Once, or a broken lease would never let it end.
                 self.unknown.add(job.id)
                 job.retry()
-        waiting = self.sql("SELECT COUNT(*) FROM celery_idem_outbox")[0][0]
+        waiting = self.sql("SELECT COUNT(*) FROM celery_idem_outbox_entries")[0][0]
         store = Engine.of(self.program.app).store
-        shelves = [name for name in store.shelves() if Shelf.parse(name).phase not in (Phase.SUCCEEDED, Phase.FLAG)]
-        return waiting + sum(store.count([(name, 0, 2**53) for name in shelves]))
+        indexes = [name for name in store.indexes() if Index.parse(name).phase not in (Phase.SUCCEEDED, Phase.FLAG)]
+        return waiting + sum(store.count([(name, 0, 2**53) for name in indexes]))
 
     def settle(self):
         """Wait until the work has ended, or until nothing has happened for longer than any recovery takes."""

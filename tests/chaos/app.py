@@ -20,7 +20,8 @@ from django.db import connection, transaction
 
 import celery_idem
 from celery_idem import Batch, IdempotentTask, RetryPolicy, current_job
-from celery_idem.machine import runs
+from celery_idem.machine import attempts
+from celery_idem.model.runs import Run
 from celery_idem.runtime import leases
 
 from ..support import ledger
@@ -181,11 +182,11 @@ def main(role, number, store_port):
 
     kombu.Producer._publish = publish_twice_if_asked
     if RUN.sabotage == "token":
-        runs.holding = lambda tx, job: tx.get(job.id)
+        attempts.holding = lambda tx, job: tx.get(job.id, Run)
     elif RUN.sabotage == "renewal":
         leases.Leases.work = lambda self: None
     elif RUN.sabotage == "relay":
         from celery_idem.django.transactions import DjangoTransactions
 
-        DjangoTransactions.relay = lambda self: False
+        DjangoTransactions.deliver_outbox = lambda self: False
     {"sender": send, "worker": work}[role](number)

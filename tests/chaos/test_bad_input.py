@@ -103,7 +103,9 @@ def exits():
 
 def overwrite(store, job, edit):
     row = store.read([job.id])[job.id]
-    store.commit(Change("edited", [Write(row.id, row.version, row.shelf, row.due, row.token, edit(row.data))]))
+    store.commit(
+        Change("edited", [Write(row.id, row.version, row.index, row.due, row.token, edit(row.data), key=row.key)])
+    )
     return edit(row.data)
 
 
@@ -184,7 +186,7 @@ def test_routing_that_no_broker_takes_is_refused(local, option, name):
 
 
 @pytest.mark.parametrize("countdown", [0, 5])
-@pytest.mark.parametrize("edit", [lambda data: data[:-9], lambda data: "2" + data[1:]], ids=["damaged", "newer"])
+@pytest.mark.parametrize("edit", [lambda data: data[:-9], lambda data: "3" + data[1:]], ids=["damaged", "newer"])
 def test_an_unreadable_record_fails_visibly_and_is_never_overwritten_or_pruned(local, edit, countdown):
     store = local.engine.store
     job, behind = (echo.apply_async([number], countdown=countdown) for number in (1, 2))
@@ -204,8 +206,8 @@ def test_an_unreadable_record_fails_visibly_and_is_never_overwritten_or_pruned(l
     assert store.read([job.id])[job.id].data == data
     assert ledger.values("echo") == [2]
 
-    overwrite(store, job, lambda _: "1" + data[1:])  # As the newer release sees it.
-    if data[0] == "2":
+    overwrite(store, job, lambda _: "2" + data[1:])  # As the newer release sees it.
+    if data[0] == "3":
         job.retry()
         local.drain()
         assert job.result == 1
@@ -222,12 +224,12 @@ def test_a_damaged_job_gives_up_its_place_in_a_limit(local, act):
 
 
 @pytest.mark.parametrize("all_held", [False, True])
-def test_a_damaged_gate_is_made_anew_and_keeps_its_line(local, all_held):
+def test_a_damaged_limiter_is_made_anew_and_keeps_its_queue(local, all_held):
     local.configure({"tasks": {echo.name: {"limit": Limit(rate="1/m")}}})
     echo.delay_many((number,) for number in range(3))
     if all_held:
         local.drain()
-    overwrite(local.engine.store, local.engine.plans[echo.name].gate({}), lambda data: data[:-9])
+    overwrite(local.engine.store, local.engine.configs[echo.name].limit_for({}), lambda data: data[:-9])
     for minutes in range(3):
         local.drain()
         assert ledger.values("echo") == list(range(minutes + 1))
@@ -259,7 +261,7 @@ def test_a_flow_whose_member_was_damaged_can_be_revoked_and_run_again(local, mak
 def test_a_foreign_value_under_a_redis_key_fails_visibly(local, site, countdown):
     job, behind = (echo.apply_async([number], countdown=countdown) for number in (1, 2))
     with redis.Redis.from_url(servers.URLS["redis"]) as client:
-        client.set(f"{{{site.name}}}:r:{job.id}", b"\xff not a record")
+        client.set(f"{{{site.name}}}/{job.id}", b"\xff not a record")
     local.advance(5)
     local.drain()
     assert behind.result == 2
@@ -270,7 +272,7 @@ def test_a_foreign_value_under_a_redis_key_fails_visibly(local, site, countdown)
 @pytest.mark.parametrize("data", ["", "{broken", "!x", '{"__type__":"decimal","__value__":"x"}'])
 def test_damaged_or_missing_arguments_fail_the_job_by_name(local, data):
     job, behind = echo.delay("x" * 5000), echo.delay(2)
-    local.engine.store.commit(Change("v", parts=[Part(local.engine.read(job.id).run, "args", "", 0, data)]))
+    local.engine.store.commit(Change("v", parts=[Part(job.id, "args", "", 0, data)]))
     local.drain()
     assert job.failed() and isinstance(job.result, DamagedRecord)
     assert ledger.values("echo") == [behind.result]
@@ -279,7 +281,7 @@ def test_damaged_or_missing_arguments_fail_the_job_by_name(local, data):
 @pytest.mark.parametrize("data", ["", "{broken"])
 def test_a_flow_with_a_damaged_step_fails_visibly(local, data):
     flow = chain(echo.si(number) for number in range(60)).delay()
-    local.engine.store.commit(Change("v", parts=[Part(local.engine.read(flow.id).run, "steps3", "", 0, data)]))
+    local.engine.store.commit(Change("v", parts=[Part(flow.id, "steps3", "", 0, data)]))
     local.drain()
     assert flow.failed()
     assert ledger.values("echo") == [0, 1, 2]

@@ -8,7 +8,7 @@ from celery.signals import task_prerun
 from celery_idem import Batch
 from celery_idem.errors import StoreBusy
 from celery_idem.machine import upkeep
-from celery_idem.model.record import SECOND, Phase
+from celery_idem.model.rows import SECOND, Phase
 from celery_idem.runtime import sweeper
 from celery_idem.runtime.sweeper import Sweeper
 
@@ -34,7 +34,7 @@ def test_only_a_sweeper_takes_a_lease_back_as_it_alone_knows_of_outages(local):
     with Batch("open") as batch:
         batch.add(echo.si(1))
         local.advance(31)
-        local.engine.tend([batch.job.id])  # As the worker does that ends the batch's last open member.
+        local.engine.run_due([batch.job.id])  # As the worker does that ends the batch's last open member.
         assert local.engine.read(batch.job.id).phase is Phase.RUNNING
 
 
@@ -52,7 +52,7 @@ def test_sweeping_goes_on_when_the_stores_clock_is_set_back(local):
 
 def test_an_outbox_that_hangs_does_not_stop_the_sweeper(local, monkeypatch):
     entered, answers = threading.Event(), threading.Event()
-    monkeypatch.setattr(local.engine.transactions, "relay", lambda: entered.set() or not answers.wait(60))
+    monkeypatch.setattr(local.engine.transactions, "deliver_outbox", lambda: entered.set() or not answers.wait(60))
     one = Sweeper(local.engine)
     one.start()
     assert entered.wait(30)
@@ -66,13 +66,13 @@ def test_an_outbox_that_hangs_does_not_stop_the_sweeper(local, monkeypatch):
 def test_a_page_of_locked_jobs_does_not_hide_those_behind_it(local, monkeypatch):
     *locked, last = [echo.apply_async([number], countdown=5 + number) for number in range(4)]
 
-    def tend(tx, id, *args, real=upkeep.tend, **kwargs):
+    def tend(tx, id, *args, real=upkeep.run_due, **kwargs):
         if id in locked:
             raise StoreBusy
         real(tx, id, *args, **kwargs)
 
     monkeypatch.setattr(sweeper, "PAGE", 2)
-    monkeypatch.setattr(upkeep, "tend", tend)
+    monkeypatch.setattr(upkeep, "run_due", tend)
     local.advance(10)
     assert local.drain() == 1
     assert last.result == 3

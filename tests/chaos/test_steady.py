@@ -27,8 +27,8 @@ def test_pruning_leaves_nothing_behind(local, site):
 
     if site.store == "redis":
         with redis.Redis.from_url(servers.URLS["redis"]) as client:
-            assert list(client.scan_iter(f"{{{site.name}}}:*", 5000)) == []
+            assert list(client.scan_iter(f"{{{site.name}}}/*", 5000)) == []
     else:
         with connections[site.alias].cursor() as cursor:
-            cursor.execute("SELECT id FROM celery_idem_job UNION ALL SELECT name FROM celery_idem_part")
+            cursor.execute("SELECT id FROM celery_idem_jobs UNION ALL SELECT name FROM celery_idem_parts")
             assert not cursor.fetchall()

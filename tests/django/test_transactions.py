@@ -50,7 +50,7 @@ def effects():
 
 
 def outbox():
-    return sql("SELECT entry FROM celery_idem_outbox ORDER BY id")
+    return sql("SELECT entry FROM celery_idem_outbox_entries ORDER BY id")
 
 
 @pytest.fixture
@@ -135,10 +135,10 @@ def test_entries_that_are_relayed_twice_or_cannot_be_read_repeat_and_hold_up_not
         add.apply_async((2, 2), idempotency_key="k")
         entries = outbox()
     for _ in range(2):
-        for entry in ["1{torn", *entries]:
-            sql("INSERT INTO celery_idem_outbox (name,entry) VALUES ('x',%s)", entry)
+        for entry in ["2{torn", *entries]:
+            sql("INSERT INTO celery_idem_outbox_entries (name,entry) VALUES ('x',%s)", entry)
         while outbox():
-            local.engine.transactions.relay()
+            local.engine.transactions.deliver_outbox()
         local.drain()
     assert sorted(ledger.values("echo")) == [1, 2, 3, 4, 5, 6, 7]
     assert (len(ledger.read("callback")), ledger.values("add")) == (1, [[1, 1]])
@@ -152,7 +152,7 @@ def test_a_connection_without_autocommit_is_a_transaction(local, site):
         echo.delay(number)
         end(site.alias)
     transaction.set_autocommit(True, site.alias)
-    local.engine.transactions.relay()
+    local.engine.transactions.deliver_outbox()
     local.drain()
     assert ledger.values("echo") == [1]
 
@@ -166,7 +166,7 @@ def test_a_commit_during_an_outage_of_the_store_raises_nothing_and_loses_nothing
     assert len(outbox()) == 1
     site.configure({"store": store})
     with Harness(site.app, site.engine.store) as harness:
-        harness.engine.transactions.relay()
+        harness.engine.transactions.deliver_outbox()
         harness.drain()
     assert (ledger.values("echo"), outbox()) == ([1], [])
 
@@ -317,7 +317,7 @@ sys.exit(any([process.join() or process.exitcode for process in processes]))
 """)
     assert requests.wait(120) == 0, requests.output()
     while outbox():
-        site.engine.transactions.relay()
+        site.engine.transactions.deliver_outbox()
     assert effects() == [-1] * 10 + [0, 1, 2, 3, 4]
     assert [job.state for job in find_jobs()] == ["SUCCESS"] * 5
 
@@ -328,7 +328,7 @@ def test_a_send_does_not_wait_for_the_transaction_that_has_its_key(local, site, 
         insert(1)
         [job] = in_threads(1, lambda _: insert.delay(1))
         transaction.set_rollback(True, site.alias)
-    local.engine.transactions.relay()
+    local.engine.transactions.deliver_outbox()
     local.drain()
     assert (job.get(), effects()) == (1, [1])
 

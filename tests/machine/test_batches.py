@@ -22,7 +22,6 @@ from celery_idem import (
     idempotent_task,
 )
 from celery_idem.api import job
-from celery_idem.machine import groups
 from celery_idem.runtime.sending import Delivery
 from celery_idem.runtime.sweeper import sweep
 
@@ -317,8 +316,7 @@ def test_a_block_in_the_outbox_closes_however_slowly_it_is_delivered(local, site
 
 
 def test_revoking_stops_the_waiting_members_that_nobody_else_sent(local, monkeypatch):
-    monkeypatch.setattr("celery_idem.machine.members.STEP", 2)
-    monkeypatch.setattr(groups, "STEP", 2)
+    monkeypatch.setattr("celery_idem.machine.members.PAGE", 2)
     with Batch("key", **hooks()) as batch:
         batch.add(echo.si("done"))
         local.drain()

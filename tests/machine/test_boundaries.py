@@ -119,7 +119,7 @@ def hit_each_write(site, local, work, kind):
             accepted = True
             local.drain()
         assert_consistent(engine.store)
-        engine.transactions.relay()
+        engine.transactions.deliver_outbox()
         if not accepted:
             send(site, order)
         for _ in range(3):
@@ -205,7 +205,7 @@ def test_a_store_is_empty_again_once_everything_has_expired(site, local):
     chain(step(echo.si(large), undo=echo.si(large + "undo")), group(broken.si(large), mail.si(1))).delay()
     chain(echo.si(n) for n in range(60)).delay()
     # More parts than one commit deletes.
-    group(echo.si(n % 5) for n in range(5 * members.STEP)).delay()
+    group(echo.si(n % 5) for n in range(5 * members.PAGE)).delay()
     group(echo.si("revoked"), chain(echo.si("never"))).delay().revoke()
     upload.delay(2)
     with suppress(ZeroDivisionError), Batch("abandoned") as batch:

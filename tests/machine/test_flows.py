@@ -17,7 +17,7 @@ from celery_idem import (
     idempotent_task,
     step,
 )
-from celery_idem.model.record import encode
+from celery_idem.model.stored import encode
 
 from ..support import ledger, servers
 from ..support.faults import DAY, assert_consistent, intercepted, records, rival_at
@@ -371,7 +371,7 @@ def test_an_undo_fits_the_call_that_ran_however_its_flow_is_sent_again(local):
     send("third")  # While the second is being undone.
     callback.resume()
     local.drain()
-    assert ledger.values("pay")[1:] == ledger.values("refund") == ["first", "second", "second"]
+    assert ledger.values("pay")[1:] == ledger.values("refund") == ["first", "second", "third"]
 
 
 @local_stores

@@ -1,4 +1,4 @@
-"""Gates and batches while others act between any two of their requests to the store."""
+"""Limiters and batches while others act between any two of their requests to the store."""
 
 import os
 import random
@@ -8,7 +8,7 @@ from contextvars import Context
 import pytest
 
 from celery_idem import Batch, Limit, RetryPolicy, current_job, idempotent_task
-from celery_idem.model.record import Phase, Shelf
+from celery_idem.model.rows import Index, Phase
 from celery_idem.runtime.sweeper import sweep
 
 SEEDS = int(os.environ.get("IDEM_TEST_SEEDS", 25))
@@ -43,7 +43,7 @@ class World:
         self.ran, self.heard, self.mended = Counter(), [], False
         self.acts = [self.run_one, self.run_one, lambda: sweep(local.engine, lambda phase: phase is not Phase.RUNNING)]
         store = local.engine.store
-        for name in ("commit", "read", "tagged", "parts"):
+        for name in ("commit", "read", "holders", "tagged", "parts"):
             monkeypatch.setattr(store, name, self.meddled(getattr(type(store), name).__get__(store)))
         monkeypatch.setitem(globals(), "world", self)
 
@@ -62,23 +62,23 @@ class World:
         self.local.drain()
         self.acts = acts
 
-    def shelves(self, *phases):
-        return [shelf for shelf in map(Shelf.parse, sorted(self.local.engine.store.shelves())) if shelf.phase in phases]
+    def indexes(self, *phases):
+        return [index for index in map(Index.parse, sorted(self.local.engine.store.indexes())) if index.phase in phases]
 
     def run_one(self):
-        if ready := self.shelves(Phase.READY):
+        if ready := self.indexes(Phase.READY):
             self.local._run_next(self.random.choice(ready).lane)
 
 
 @pytest.mark.stores("memory")
 @pytest.mark.parametrize("tasks", [TASKS[:1], TASKS], ids=["own", "shared"])
-def test_a_gate_admits_no_more_than_its_limit_and_leaves_no_job_behind(local, monkeypatch, tasks):
+def test_a_limiter_admits_no_more_than_its_limit_and_leaves_no_job_behind(local, monkeypatch, tasks):
     for seed in range(SEEDS):
         local.configure({"tasks": {"races.*": {"limit": Limit(concurrency=1 + seed % 2, name="gate")}}})
-        play_gate(local, World(local, monkeypatch, seed), tasks, seed)
+        play_limiter(local, World(local, monkeypatch, seed), tasks, seed)
 
 
-def play_gate(local, world, tasks, seed):
+def play_limiter(local, world, tasks, seed):
     names, jobs, revoked = iter(range(12)), {}, set()
 
     def send():
@@ -98,7 +98,7 @@ def play_gate(local, world, tasks, seed):
     world.acts.clear()
     assert world.most <= 1 + seed % 2, seed
     assert all(world.ran[name] == 1 or name in revoked for name in jobs), seed
-    assert not world.shelves(Phase.HELD, Phase.UPKEEP, Phase.FLAG), seed
+    assert not world.indexes(Phase.HELD, Phase.UPKEEP, Phase.FLAG), seed
 
 
 @pytest.mark.stores("memory")

@@ -3,8 +3,8 @@
 import pytest
 
 from celery_idem import ConfigError, Limit, RetryPolicy, chain, idempotent_task
-from celery_idem.model.record import Phase, Shelf
-from celery_idem.runtime.limits import tune_gates
+from celery_idem.model.rows import Index, Phase
+from celery_idem.runtime.limits import tune_limiters
 
 from ..support import ledger
 from ..support.tasks import add, echo, flaky
@@ -25,8 +25,8 @@ def limit(local, **limits):
 
 
 def rows(local, phase):
-    shelves = [name for name in local.engine.store.shelves() if Shelf.parse(name).phase is phase]
-    return sum(local.engine.store.count([(name, 0, 2**62) for name in shelves])) if shelves else 0
+    indexes = [name for name in local.engine.store.indexes() if Index.parse(name).phase is phase]
+    return sum(local.engine.store.count([(name, 0, 2**62) for name in indexes])) if indexes else 0
 
 
 def test_held_jobs_take_no_slot_and_no_attempt_and_keep_their_order(local):
@@ -113,7 +113,7 @@ def test_waiting_jobs_follow_a_limit_that_was_lifted(local, new):
     call.delay_many(("a", n) for n in range(4))
     assert local.drain() == 1
     limit(local, call=new)
-    tune_gates(local.engine)
+    tune_limiters(local.engine)
     local.advance(1)
     assert local.drain() == 3
 

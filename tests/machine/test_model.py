@@ -13,10 +13,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from celery_idem import InProgress, JobNotFound, chain, get_job, group, idempotent_task, step
-from celery_idem.machine import runs, waiters
-from celery_idem.machine.runs import Outcome
+from celery_idem.errors import Superseded
+from celery_idem.machine import attempts, interests
+from celery_idem.machine.attempts import Outcome
 from celery_idem.model.keys import nonce
-from celery_idem.model.record import ENDED, Failure, Kind, Phase, Shelf
+from celery_idem.model.rows import ENDED, Index, Phase
+from celery_idem.model.runs import Chain, Run
+from celery_idem.model.specs import Failure
 from celery_idem.runtime.calls import always_new
 from celery_idem.runtime.sweeper import sweep
 from celery_idem.runtime.waker import place
@@ -57,31 +60,29 @@ class Driver(RuleBasedStateMachine):
         self.site, self.local, self.engine, self.store = site, local, local.engine, local.engine.store
         left = [Write(job.id, job.version, "", 0, "", "") for job in records(self.store).values()]
         if left:
-            self.store.commit(Change(nonce(), left, drops=[job.run for job in records(self.store).values()]))
+            self.store.commit(Change(nonce(), left, drops=[job.id for job in records(self.store).values()]))
         self.engine.clock.ahead = 0
         self.claims = []
 
-    def order(self, task, value=1):
-        order = self.engine.plans[task.name].order([value], {}, {}, always_new)
-        order.stamp = nonce()
-        return order
+    def spec(self, task, value=1):
+        return self.engine.configs[task.name].spec([value], {}, {}, always_new)
 
     def take(self, task):
-        lane = self.order(task).lane
-        shelf, pause = place(lane)
+        lane = self.spec(task).lane
+        index, pause = place(lane)
 
         def claim(tx):
-            tx.claim = Claim(shelf, str(Shelf(Phase.RUNNING, lane)), nonce(), self.engine.leases.until(), pause)
+            tx.claim = Claim(index, str(Index(Phase.RUNNING, lane)), nonce(), self.engine.leases.until(), pause)
 
         return self.engine.transact(claim).claimed
 
     def borrow(self, task):
-        order, token = self.order(task), nonce()
-        job = self.engine.transact(lambda tx: runs.borrow(tx, order, token)).value
+        spec, token = self.spec(task), nonce()
+        job = self.engine.transact(lambda tx: attempts.borrow(tx, spec, token)).value
         return job if job.token == token else None
 
     def record(self, claimed, outcome):
-        return self.engine.transact(lambda tx: runs.finish(tx, claimed, OUTCOMES[outcome]), [claimed], follow=False)
+        return self.engine.transact(lambda tx: attempts.finish(tx, claimed, OUTCOMES[outcome]), [claimed], follow=False)
 
     def tidy(self):
         while sweep(self.engine, lambda phase: True)[0]:
@@ -90,7 +91,7 @@ class Driver(RuleBasedStateMachine):
     def act(self, id, action):
         try:
             return getattr(get_job(id), action)()
-        except (JobNotFound, InProgress) as error:
+        except (JobNotFound, InProgress, Superseded) as error:
             return type(error)
 
 
@@ -112,8 +113,12 @@ class Keys(Driver):
 
     def __init__(self, site, local, task):
         super().__init__(site, local)
-        self.task, self.id, self.ttl = task, self.order(task).id, 0 if task is sync else TTL
+        self.task, self.key, self.ttl = task, self.spec(task).key, 0 if task is sync else TTL
         self.now, self.job = 0, None
+
+    @property
+    def current(self):
+        return self.engine.transact(lambda tx: tx.holder(self.key)).value
 
     def remembered(self):
         job = self.job
@@ -137,7 +142,7 @@ class Keys(Driver):
         job = self.job
         if job.revoked:
             self.end("cancelled")
-        elif job.direct is not None and not job.sent and job.again is None:
+        elif job.direct is not None and not job.sent:
             self.end("failed")
         else:
             self.queue(max(job.direct or 0, self.now + delay), "backoff")
@@ -208,7 +213,7 @@ class Keys(Driver):
             return
         if job.state == "running":
             job.crashes += 1
-            if self.task is fragile or job.crashes >= runs.CRASHES:
+            if self.task is fragile or job.crashes >= attempts.CRASHES:
                 self.end("failed", unknown=True)
             else:
                 self.put_back(0)
@@ -221,7 +226,7 @@ class Keys(Driver):
 
     @rule(action=st.sampled_from(["retry", "revoke", "resolve", "forget"]))
     def person(self, action):
-        answer, job = self.act(self.id, action), self.job
+        answer, job = self.act(self.current.id if self.current else "none", action), self.job
         if not job:
             assert answer is JobNotFound
         elif action == "retry":
@@ -248,7 +253,7 @@ class Keys(Driver):
 
     @invariant()
     def the_store_agrees_with_the_model(self):
-        stored = self.engine.read(self.id)
+        stored = self.current
         assert (stored and (stored.phase.value, stored.unknown)) == (self.job and (self.job.state, self.job.unknown))
 
 
@@ -300,7 +305,7 @@ class Orders(Driver):
 
     def began(self, job):
         self.claims.append(job)
-        assert job.run not in self.effects[job.task], f"{job} runs again after its success"
+        assert job.id not in self.effects[job.task], f"{job} runs again after its success"
         if job.task == charge.name:
             assert self.balance(charge, refund) == 0, "It charges twice"
         if job.task == refund.name:
@@ -312,22 +317,22 @@ class Orders(Driver):
             assert self.balance(charge, refund) == 1, f"{job} runs for an order that is not paid"
 
     def is_for_an_order(self, job):
-        above = self.engine.transact(lambda tx: list(waiters.ancestors(tx, job, open_only=True))).value
-        return any(flow.undos for flow in above)
+        above = self.engine.transact(lambda tx: list(interests.ancestors(tx, job, open_only=True))).value
+        return any(isinstance(flow, Chain) and flow.undos for flow in above)
 
     def ended(self, claimed, outcome):
         done = self.record(claimed, outcome)
         if done.value and outcome == "succeed":
-            self.effects[claimed.task].add(claimed.run)
-        self.engine.tend(done.unfinished)
+            self.effects[claimed.task].add(claimed.id)
+        self.engine.run_due(done.unfinished)
 
     def finish(self, number, outcome):
         if self.claims:
             self.ended(self.claims[-1 - number % min(len(self.claims), 3)], outcome)
 
     def person(self, number, action):
-        jobs = sorted(records(self.store).values(), key=lambda job: (job.task, job.size, job.args, job.phase))
-        if jobs := [job for job in jobs if job.phase is not Phase.SUCCEEDED]:
+        jobs = [job for job in records(self.store).values() if isinstance(job, Run) and not job.succeeded]
+        if jobs := sorted(jobs, key=lambda job: (job.task, job.key if job.ttl else "", job.phase)):
             self.act(jobs[number % len(jobs)].id, action)
 
     def outsider(self, what):
@@ -380,7 +385,7 @@ class Orders(Driver):
             return
         self.settle()
         left = records(self.store).values()
-        if not any(job.kind is Kind.UNDO for job in left):
+        if not any(job.being_undone for job in left):
             assert all(job.phase in ENDED for job in left)
         for _ in range(4):
             for job in records(self.store).values():
@@ -395,7 +400,7 @@ class Orders(Driver):
 
 
 def explore(site, local, machine, examples):
-    local.configure({"lease": LEASE * HOUR, "keep_failed": KEEP_FAILED * HOUR})
+    local.configure({"lease": LEASE * HOUR, "keep_failed": KEEP_FAILED * HOUR, "keep_history": 0})
     asked = int(os.environ.get("IDEM_MODEL_EXAMPLES", 0))
     chosen = settings(
         max_examples=asked or (examples if site.store == "memory" else examples // 6),

@@ -9,8 +9,8 @@ from celery import signals
 
 from celery_idem import Limit, StoreUnavailable, chain, idempotent_task, step
 from celery_idem.compat.internals import patched
-from celery_idem.machine import runs, upkeep
-from celery_idem.model.record import SECOND
+from celery_idem.machine import attempts, upkeep
+from celery_idem.model.rows import SECOND
 from celery_idem.runtime.sweeper import TICK, Sweeper
 from celery_idem.stores import Change, Part
 
@@ -75,7 +75,7 @@ def test_an_error_that_lasts_fails_a_flow_with_its_undo_and_callback_and_it_can_
 @pytest.mark.parametrize("data", ["", "{broken"])
 def test_a_flow_with_a_damaged_step_is_undone_and_calls_on_failure(local, data):
     flow = long_order().delay()
-    local.engine.store.commit(Change("v", parts=[Part(flow.snapshot.run, "steps3", "", 0, data)]))
+    local.engine.store.commit(Change("v", parts=[Part(flow.id, "steps3", "", 0, data)]))
     local.drain()
     assert (flow.state, effects(1), len(ledger.values("alert"))) == ("FAILURE", ["charge", "refund"], 1)
 
@@ -128,14 +128,14 @@ def test_a_success_whose_reply_is_lost_is_reported_as_a_success(local):
 
 @pytest.mark.stores("memory")
 def test_an_error_in_recording_a_success_is_not_taken_for_the_bodys(local, monkeypatch):
-    job, finish, errors = echo.delay("once"), runs.finish, [KeyError()]
+    job, finish, errors = echo.delay("once"), attempts.finish, [KeyError()]
 
     def spoilt(*args):
         if errors:
             raise errors.pop()
         return finish(*args)
 
-    monkeypatch.setattr(runs, "finish", spoilt)
+    monkeypatch.setattr(attempts, "finish", spoilt)
     local.drain()
     assert (job.state, ledger.values("echo"), errors) == ("SUCCESS", ["once"], [])
 
@@ -263,7 +263,7 @@ other.join()
 @pytest.mark.stores("redis")
 def test_a_worker_that_missed_a_turn_comes_back_in_time_to_contend_for_the_next(local):
     first, second = Sweeper(local.engine), Sweeper(local.engine)
-    first._relay.stop()
+    first._outbox.stop()
     with patched(local.engine.clock, now=partial(int, local.engine.clock.now())):
         assert 0.9 * TICK <= first.work() <= 1.1 * TICK
         local.engine.clock.now = partial(int, local.engine.clock.now() + 0.5 * TICK * SECOND)

@@ -14,10 +14,12 @@ from celery_idem import (
     idempotent_task,
 )
 from celery_idem.errors import StoreUnavailable
-from celery_idem.machine import runs
-from celery_idem.machine.runs import Outcome
+from celery_idem.machine import attempts
+from celery_idem.machine.attempts import Outcome
 from celery_idem.model.keys import nonce
-from celery_idem.model.record import Failure, Phase
+from celery_idem.model.rows import Phase
+from celery_idem.model.runs import Run
+from celery_idem.model.specs import Failure
 
 from ..support import ledger
 from ..support.faults import DAY, intercepted
@@ -65,12 +67,12 @@ def poll(name):
 def begin(local, job):
     """Be a worker that has begun the job. Returns the function that ends that run."""
     token = nonce()
-    claimed = local.engine.transact(lambda tx: runs.take(tx, tx.get(job.id), token)).value
+    claimed = local.engine.transact(lambda tx: attempts.take(tx, tx.get(job.id, Run), token)).value
 
     def end(phase=Phase.SUCCEEDED):
         error = None if phase is Phase.SUCCEEDED else Failure.of(ValueError, "no")
         outcome = Outcome(phase, '"elsewhere"', error)
-        return local.engine.transact(lambda tx: runs.finish(tx, claimed, outcome)).value
+        return local.engine.transact(lambda tx: attempts.finish(tx, claimed, outcome)).value
 
     return end
 
@@ -227,15 +229,15 @@ def test_with_ttl_0_calls_merge_while_it_waits_and_cause_one_more_run_while_it_r
 
 def test_an_outcome_that_is_sent_twice_does_not_end_the_next_run_of_the_same_worker(local):
     job, token = sync.delay("a"), nonce()
-    claimed = local.engine.transact(lambda tx: runs.take(tx, tx.get(job.id), token)).value
+    claimed = local.engine.transact(lambda tx: attempts.take(tx, tx.get(job.id, Run), token)).value
     sync.delay("a")
     outcome = Outcome(Phase.FAILED, error=Failure.of(ValueError, "no"))
 
     def finish_and_take_next(tx):
-        return runs.finish(tx, claimed, outcome) and runs.take(tx, tx.get(job.id), token)
+        return attempts.finish(tx, claimed, outcome) and attempts.take(tx, tx.get(job.id, Run), token)
 
     assert local.engine.transact(finish_and_take_next, [claimed]).value
-    assert not local.engine.transact(lambda tx: runs.finish(tx, claimed, outcome), [claimed]).value
+    assert not local.engine.transact(lambda tx: attempts.finish(tx, claimed, outcome), [claimed]).value
     assert job.state == "STARTED"
 
 
@@ -251,11 +253,11 @@ def test_a_send_whose_reply_is_lost_has_queued_one_job(local):
 
 @pytest.mark.parametrize("while_running", [False, True])
 def test_a_poller_runs_once_more_each_time_until_it_is_revoked(local, while_running):
-    job = poll.delay("p")
+    poll.delay("p")
     for _ in range(3):
         assert local.drain() == 1
         local.advance(61)
-    ledger.set_flag("stop") if while_running else job.revoke()
+    ledger.set_flag("stop") if while_running else poll.apply_async(["p"], countdown=60).revoke()
     assert local.drain() == while_running
     local.advance(61)
     assert local.drain() == 0

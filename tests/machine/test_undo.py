@@ -19,7 +19,7 @@ from celery_idem import (
     step,
 )
 from celery_idem.api.flows import Compiler
-from celery_idem.model.record import Phase
+from celery_idem.model.rows import Phase
 from celery_idem.runtime.calls import always_new
 from celery_idem.runtime.sending import send
 
@@ -265,7 +265,7 @@ def test_a_call_that_cannot_get_the_result_before_it_never_runs_without(local):
 def test_a_send_that_is_delivered_twice_restarts_a_chain_once(local):
     being_refunded(local, chain(paid(1), ship.si(1)))
     set_flag("ship refuses")
-    order = Compiler(local.engine, always_new).order(chain(paid(1), ship.si(1)))
+    order = Compiler(local.engine, always_new).spec(chain(paid(1), ship.si(1)))
     for _ in range(2):
         send(local.engine, [order])  # The first gives the order its stamp.
         local.drain()

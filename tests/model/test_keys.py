@@ -25,7 +25,7 @@ from celery_idem.django.models import Outbox
 from celery_idem.model.codec import dumps, loads
 from celery_idem.model.keys import canonical
 
-from ..support import ledger
+from ..support import ledger, tasks
 from ..support.tasks import add, echo
 
 in_memory = pytest.mark.stores("memory")
@@ -79,7 +79,7 @@ def sender(name):
 def redefine(site, function, **options):
     """Stands for a deploy: the task named "changing" gets a new body."""
     site.app.tasks.pop("changing", None)
-    site.engine.plans._plans.clear()
+    site.engine.configs._configs.clear()
     return site.app.task(function, base=IdempotentTask, name="changing", shared=False, **options)
 
 
@@ -115,14 +115,18 @@ def test_values_that_differ_are_different_jobs(local):
 
 
 @in_memory
-def test_keys_are_the_same_in_every_release(local):
+def test_keys_are_the_same_in_every_release(site, local):
+    def named(name, task):
+        return site.app.task(name=name, base=IdempotentTask, shared=False, key=task.key)(task.run)
+
+    add, echo = named("tests.tasks.add", tasks.add), named("tests.tasks.echo", tasks.echo)
     jobs = [
         add.delay(1, 2),
         echo.delay({"é": [ID, Decimal("1.50"), NOON, b"\xff", date(2030, 1, 1), 0.5]}),
-        keyed.delay(7),
+        named("tests.test_keys.keyed", keyed).delay(7),
         echo.apply_async([1], idempotency_key="request-1"),
     ]
-    assert [job.id for job in jobs] == [
+    assert [job.snapshot.key for job in jobs] == [
         "0b7443db17dbbd6dc5ac5f8b6f0c33a4",
         "803737cf16f72c668ed266218f1b5155",
         "15be7ae4d5ae81480efcb80cffd5d024",
@@ -148,7 +152,7 @@ def test_the_body_gets_the_values_that_were_sent(local, value):
 
 @in_memory
 def test_a_model_instance_is_refused_by_name_before_anything_is_stored(local):
-    with pytest.raises(BadArguments, match=r"tests\.tasks\.echo.*Outbox"):
+    with pytest.raises(BadArguments, match=r"tasks\.echo.*Outbox"):
         echo.delay(Outbox(pk=1))
     assert find_jobs().count() == 0
 

@@ -167,7 +167,8 @@ def test_undone_replaced_and_batch_opening_steps_are_explained(local):
     local.drain()
     assert all(report(job).job.id == job.id for job in find_jobs())
     assert report(undoing).why == "It waits for a step to be undone."
-    assert [node.state for node in report(undoing).tree.members] == ["REVOKED", "FAILURE"]
+    assert [node.state for node in report(undoing).tree.members] == ["SUCCESS", "FAILURE"]
+    assert report(next(undoing.members())).undo.task == hopeless.name
     assert (report(replacing).job.arguments, report(replacing).tree.members[0].task) == ("name='b'", broken.name)
     first = report(opening).tree.members[0]
     assert (first.task, first.state) == (opener.name, "SUCCESS")
@@ -239,7 +240,7 @@ def test_a_damaged_job_can_still_be_listed_and_read(local):
     job = echo.delay(1)
     record = job.snapshot
     row = local.engine.store.read([job.id])[job.id]
-    local.engine.store.commit(Change("v", [Write(job.id, row.version, record.shelf, record.due, "", "1{oops")]))
+    local.engine.store.commit(Change("v", [Write(job.id, row.version, record.index, record.due, "", "2{oops")]))
     assert report(job).job.error.startswith("DamagedRecord")
     assert [line.id for line in details.lines(find_jobs())[0]] == [job.id]
 

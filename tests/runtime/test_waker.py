@@ -6,10 +6,10 @@ import threading
 import pytest
 from celery import Celery
 
-from celery_idem.model.record import SECOND
+from celery_idem.model.rows import SECOND
 from celery_idem.runtime.engine import Engine
 from celery_idem.runtime.waker import FEW, MANY, place, wanted
-from celery_idem.stores import Hint
+from celery_idem.stores import Wakeups
 
 from ..support import ledger
 from ..support.faults import intercepted
@@ -19,8 +19,8 @@ from ..support.tasks import echo
 NOW, SHORT, SLOW = 1000 * SECOND, SECOND // 5000, SECOND
 
 
-def hint(**fields):
-    return Hint("shelf", "pause", **{"touched": NOW, "oldest": NOW, **fields})
+def wakeups(**fields):
+    return Wakeups("index", "pause", **{"touched": NOW, "oldest": NOW, **fields})
 
 
 def settled(lane):
@@ -43,18 +43,18 @@ def settled(lane):
     ],
 )
 def test_short_jobs_share_a_few_messages_and_slow_ones_get_one_each(ready, pace, messages):
-    assert settled(hint(ready=ready, pace=pace)) == messages
+    assert settled(wakeups(ready=ready, pace=pace)) == messages
 
 
 def test_one_slow_run_does_not_flood_the_queue():
-    assert wanted(hint(ready=10**6, pace=SLOW, sent=FEW, seen=1), NOW, 30) == FEW
+    assert wanted(wakeups(ready=10**6, pace=SLOW, sent=FEW, seen=1), NOW, 30) == FEW
 
 
 @pytest.mark.parametrize(
     ("waited", "silent", "probes"), [(0.5, 0.5, 0), (1.1, 1.1, 1), (20, 9, 0), (20, 11, 1), (900, 29, 0), (900, 31, 1)]
 )
 def test_messages_that_may_be_lost_are_followed_by_another_ever_more_rarely(waited, silent, probes):
-    lane = hint(ready=1, sent=1, oldest=NOW - int(waited * SECOND), touched=NOW - int(silent * SECOND))
+    lane = wakeups(ready=1, sent=1, oldest=NOW - int(waited * SECOND), touched=NOW - int(silent * SECOND))
     assert wanted(lane, NOW, 30) == probes
 
 
@@ -68,7 +68,7 @@ def test_a_thousand_waiting_jobs_put_few_messages_on_the_queue_and_all_run(site)
 
 def test_a_short_lane_is_woken_while_its_job_is_still_being_stored(site):
     engine, queued = site.engine, []
-    engine.store.hints([Hint(*place(engine.plans[echo.name].lane((), {}, {})), pace=SHORT)], 0)
+    engine.store.wakeups([Wakeups(*place(engine.configs[echo.name].lane((), {}, {})), pace=SHORT)], 0)
 
     def slowly(real, change):
         queued.append(until(site.app.control.purge))

@@ -4,12 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from celery_idem.stores import KEEP_DUE, NEVER, ZERO, Change, Claim, Counts, Hint, Part, Row, Write
+from celery_idem.model.rows import NEVER, ZERO, Counts, Row
+from celery_idem.stores import KEEP_DUE, Change, Claim, Part, Wakeups, Write
 
 from ..conftest import NAME, on_server
 
 READY, RUNNING = 'ready|||["t","q"]', 'running|||["t","q"]'
-A, B, C, PAUSE = (letter * 32 for letter in "abcd")
+A, B, C, PAUSE, KEY = (letter * 32 for letter in "abcde")
 
 
 @pytest.fixture
@@ -17,8 +18,8 @@ def store(local):
     return local.engine.store
 
 
-def put(store, id, due=1, shelf=READY, token="", add=ZERO, data="data"):
-    assert store.commit(Change("v1", [Write(id, "", shelf, due, token, data, add)])).conflicts is None
+def put(store, id, due=1, index=READY, token="", add=ZERO, data="data"):
+    assert store.commit(Change("v1", [Write(id, "", index, due, token, data, add)])).conflicts is None
 
 
 def claim(store, token="t"):
@@ -27,8 +28,8 @@ def claim(store, token="t"):
 
 def test_a_row_reads_back_as_written(store):
     data = "naïve 🐍 '%s' \\ \n\" ;--"
-    put(store, A, due=NEVER + 1_800_000_000_000_001, add=Counts(1, 2, 3, 4, 5), data=data)
-    expected = Row(A, "v1", READY, NEVER + 1_800_000_000_000_001, "", Counts(1, 2, 3, 4, 5), data)
+    put(store, A, due=NEVER + 1_800_000_000_000_001, add=Counts(1, 2, 3, 4, 5, 6), data=data)
+    expected = Row(A, "v1", READY, NEVER + 1_800_000_000_000_001, "", Counts(1, 2, 3, 4, 5, 6), data)
     assert store.read([A, B]) == {A: expected}
 
 
@@ -39,6 +40,7 @@ def test_a_row_reads_back_as_written(store):
         {"writes": [Write(A, "V1", READY, 1, "", "new")]},
         {"writes": [Write(A, "old", "", 0, "", "")]},
         {"writes": [Write(A, "v1", READY, 1, "", "new", was_due=7)]},
+        {"writes": [Write(A, "v1", READY, 1, "", "new", was_joined=1)]},
         {"checks": [(A, "old")]},
         {"checks": [(A, "")]},
     ],
@@ -60,6 +62,35 @@ def test_a_change_sent_twice_meets_its_own_version(store):
     assert store.commit(change).conflicts[A].version == "mine"
 
 
+def test_a_key_is_held_by_one_row_and_passes_to_another_in_one_change(store):
+    store.commit(Change("v1", [Write(A, "", READY, 1, "", "a", key=KEY), Write(B, "", READY, 2, "", "b")]))
+    held = store.read([A])
+    assert store.commit(Change("v2", [Write(C, "", READY, 3, "", "c", key=KEY)])).conflicts == held
+    takes = Write(B, "v1", READY, 2, "", "b", key=KEY, takes_key=True)
+    assert store.commit(Change("v2", [takes, Write(A, "stale", READY, 1, "", "a")])).conflicts == held
+    assert store.holders([KEY, PAUSE]) == [held[A]]
+    assert store.commit(Change("v2", [takes, Write(A, "v1", READY, 1, "", "a")])).conflicts is None
+    assert [(row.id, row.key) for row in store.holders([KEY])] == [(B, KEY)]
+    change = Change("v3", [Write(C, "", READY, 3, "", "c", key=KEY), Write(B, "v2", "", 0, "", "")])
+    assert (store.commit(change).conflicts, [row.id for row in store.holders([KEY])]) == (None, [C])
+    store.commit(Change("v4", [Write(C, "v3", "", 0, "", "")]))
+    assert (store.holders([KEY]), store.read([A])[A].key) == ([], "")
+
+
+def test_one_of_many_rows_that_ask_for_a_key_at_once_gets_it(store):
+    with ThreadPoolExecutor(4) as pool:
+        replies = pool.map(lambda v: store.commit(Change(v, [Write(v * 32, "", READY, 1, "", v, key=KEY)])), "01234567")
+    assert sum(reply.conflicts is None for reply in replies) == len(store.page(READY, (0, ""), 9, 9)) == 1
+
+
+def test_a_row_keeps_the_time_of_its_first_claim(store):
+    store.commit(Change("v1", [Write(A, "", READY, 1, "", "a", key=KEY), Write(B, "", READY, 2, "", "b", started=5)]))
+    take = Change("v2", claim=Claim(READY, RUNNING, "t", 99, PAUSE, 7))
+    claimed = [store.commit(take).claimed for _ in range(2)]
+    assert [(row.id, row.key, row.started) for row in claimed] == [(A, KEY, 7), (B, "", 5)]
+    assert store.read([A, B]) == {row.id: row for row in claimed}
+
+
 def test_a_missing_row_is_reported_as_none(store):
     assert store.commit(Change("v2", [Write(A, "v1", READY, 1, "", "x")])).conflicts == {A: None}
 
@@ -72,7 +103,7 @@ def test_claims_take_the_earliest_row_once(store):
     assert {claim(store, "u").id, claim(store, "u").id} == {A, C}
     assert claim(store) is None
     assert [row.id for row in store.held("t")] == [B]
-    assert store.shelves() == {RUNNING: 99}
+    assert store.indexes() == {RUNNING: 99}
 
 
 def test_concurrent_claims_never_share_a_row(store):
@@ -102,9 +133,9 @@ def test_the_store_reads_committed_whatever_the_databases_default(store):
 
 def test_a_pause_row_stops_claims_and_hints(store):
     put(store, A)
-    put(store, PAUSE, shelf="flag")
+    put(store, PAUSE, index="flag")
     assert claim(store) is None
-    assert store.hints([Hint(READY, PAUSE)], 10)[0].ready == 0
+    assert store.wakeups([Wakeups(READY, PAUSE)], 10)[0].ready == 0
 
 
 def test_renewal_moves_only_the_holders_rows_and_only_forwards(store):
@@ -127,8 +158,8 @@ def test_a_row_is_drained_exactly_when_its_last_open_member_ends(store):
     assert list(store.commit(Change("v3", counts=[(A, Counts(-1, 0, 1))])).drained) == [A]
     assert not store.commit(Change("v4", counts=[(A, Counts(duplicates=1))])).drained
     assert store.read([A, B]) == {A: Row(A, "v3", READY, 5, "", Counts(0, 1, 1, 0, 1), "data")}
-    store.commit(Change("v5", [Write(A, "v3", READY, 5, "", "data", Counts(3), reset=True)]))
-    assert store.read([A])[A].counts == Counts(3)
+    store.commit(Change("v5", [Write(A, "v3", READY, 5, "", "data", Counts(3))]))
+    assert store.read([A])[A].counts == Counts(3, 1, 1, 0, 1)
 
 
 def test_parts_are_listed_by_tag_moved_deleted_and_dropped(store):
@@ -163,9 +194,9 @@ def test_pages_and_counts_follow_due_then_id(store):
 def test_hints_only_grow(store):
     put(store, A, due=7)
     put(store, B, due=8)
-    store.hints([Hint(READY, PAUSE, sent=5, seen=2, touched=10, pace=30)], 10)
-    hints = store.hints([Hint(READY, PAUSE, sent=3, seen=4, touched=9), Hint(RUNNING, PAUSE)], 10)
-    assert hints == [Hint(READY, PAUSE, 5, 4, 10, 30, 2, 7), Hint(RUNNING, PAUSE)]
+    store.wakeups([Wakeups(READY, PAUSE, sent=5, seen=2, touched=10, pace=30)], 10)
+    hints = store.wakeups([Wakeups(READY, PAUSE, sent=3, seen=4, touched=9), Wakeups(RUNNING, PAUSE)], 10)
+    assert hints == [Wakeups(READY, PAUSE, 5, 4, 10, 30, 2, 7), Wakeups(RUNNING, PAUSE)]
 
 
 def test_time_is_in_microseconds_and_moves_on(store):

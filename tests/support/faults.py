@@ -6,9 +6,13 @@ from contextlib import contextmanager
 import redis
 from django.db import connections
 
-from celery_idem.machine.txn import TAGS
-from celery_idem.model.record import ENDED, PENDING, Kind, Phase, Record, load_member
-from celery_idem.stores import NEVER
+from celery_idem.machine import interests
+from celery_idem.machine.transaction import Snapshot, Transaction, World
+from celery_idem.model.housekeeping import Notice
+from celery_idem.model.interests import load_member
+from celery_idem.model.records import load
+from celery_idem.model.rows import MEMBER_STATES, NEVER, PENDING, Phase
+from celery_idem.model.runs import Chain, Group, Run
 
 from . import servers
 
@@ -41,6 +45,7 @@ def rival_at(store, point, rival):
     with (
         intercepted(store, "commit", request),
         intercepted(store, "read", request),
+        intercepted(store, "holders", request),
         intercepted(store, "parts", request),
         intercepted(store, "tagged", request),
     ):
@@ -48,29 +53,33 @@ def rival_at(store, point, rival):
 
 
 def records(store):
-    rows = [row for shelf in store.shelves() for row in store.page(shelf, (-1, ""), 2 * NEVER, 100_000)]
-    return {row.id: Record.load(row) for row in rows}
+    rows = [row for index in store.indexes() for row in store.page(index, (-1, ""), 2 * NEVER, 100_000)]
+    return {row.id: load(row) for row in rows}
 
 
 def assert_consistent(store):
     """Flows and their members agree, so nothing waits for what will never come."""
     found = records(store)
-    for flow in found.values():
-        assert bool(flow.token) == (flow.phase is Phase.RUNNING), flow
-        if flow.kind in (Kind.TASK, Kind.GATE, Kind.TRASH):
-            continue
-        parts = [part for tag in TAGS for part in store.tagged(flow.run, tag, -2, 100_000)]
-        tags = Counter(part.tag for part in parts)
-        assert flow.counts[:4] == tuple(tags[tag] for tag in TAGS), flow
+    tx = Transaction(World(store, None, None, None), 0, Snapshot(), guessing=False)
+    untold = {record.run for record in found.values() if isinstance(record, Notice)}
+    runs = [record for record in found.values() if isinstance(record, Run)]
+    holders = {run.key: run.id for run in runs if run.current}
+    assert {row.key: row.id for row in store.holders(list({run.key for run in runs}))} == holders
+    for run in runs:
+        assert bool(run.token) == (run.phase is Phase.RUNNING), run
+        assert run.ended or run.current or found[run.after].next == run.id, run
+        parts = [part for state in MEMBER_STATES for part in store.tagged(run.id, state, -2, 100_000)]
+        states = Counter(part.tag for part in parts)
+        assert run.counts[:4] == tuple(states[state] for state in MEMBER_STATES), run
         for part in parts:
             if part.tag == PENDING:
-                member = load_member(part.data)
-                job = found[member.tail or member.job]
-                assert job.phase not in ENDED, (flow, job)
-                assert (flow.run, part.name, PENDING) in [(w.run, w.name, w.state) for w in job.waiters], (flow, job)
-        if flow.kind in (Kind.CHAIN, Kind.GROUP) and flow.phase is Phase.PARKED:
-            assert flow.counts.open or flow.due < NEVER, flow
-        assert flow.kind is not Kind.CHAIN or flow.counts.open <= 1, flow
+                member = found[load_member(part.data).awaited]
+                assert not member.ended or member.id in untold, (run, member)
+                interest = interests.find(tx, member, run.id, part.name)
+                assert interest and (interest.state, interest.withdrawn) == (PENDING, False), (run, member)
+        if type(run) in (Chain, Group) and run.phase is Phase.PARKED:
+            assert run.counts.open or run.due < NEVER, run
+        assert not isinstance(run, Chain) or run.counts.open <= 1, run
 
 
 def stored_values(site, store):
@@ -79,11 +88,11 @@ def stored_values(site, store):
         return len(store._rows) + sum(map(len, store._parts.values()))
     if site.store == "redis":
         with redis.Redis.from_url(servers.URLS["redis"]) as client:
-            keys = client.scan_iter(f"{{{site.name}}}:*", 5000)
-            return sum(not key.startswith(f"{{{site.name}}}:h:".encode()) for key in keys)
+            keys = client.scan_iter(f"{{{site.name}}}/*", 5000)
+            return sum(not key.startswith(f"{{{site.name}}}/w:".encode()) for key in keys)
     total = 0
     with connections[site.alias].cursor() as cursor:
-        for table in ("job", "part", "outbox"):
+        for table in ("jobs", "parts", "outbox_entries"):
             cursor.execute(f"SELECT COUNT(*) FROM celery_idem_{table}")
             total += cursor.fetchone()[0]
     return total
@@ -94,7 +103,7 @@ def assert_empties(site, local):
     for _ in range(12):
         local.advance(400 * DAY)
         assert local.drain() == 0
-        if not local.engine.store.shelves():
+        if not local.engine.store.indexes():
             break
     assert records(local.engine.store) == {}
     assert stored_values(site, local.engine.store) == 0

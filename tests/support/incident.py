@@ -2,7 +2,7 @@
 
 from celery_idem import RetryPolicy, find_jobs, idempotent_task
 from celery_idem.harness import Harness
-from celery_idem.machine import jobs
+from celery_idem.machine import lifecycle
 
 from . import ledger
 from .tasks import broken
@@ -45,7 +45,7 @@ def happen(site):
         # The others are given the first one's error in bulk: running each would double the test's time.
         (first,) = find_jobs(charge)
         charge.delay_many((order,) for order in range(1, ORDERS))
-        list(find_jobs(charge, "PENDING").steps(lambda tx, job: not jobs.fail(tx, job, first.snapshot.error)))
+        list(find_jobs(charge, "PENDING").steps(lambda tx, job: not lifecycle.fail(tx, job, first.snapshot.error)))
 
 
 def assert_held():

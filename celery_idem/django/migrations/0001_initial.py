@@ -1,13 +1,14 @@
+from pathlib import Path
 from typing import Any
 
 from django.db import migrations, models
 
 import celery_idem.django.models
-from celery_idem.django.apps import install_commit
 
 
 def add_function(apps: Any, editor: Any) -> None:
-    install_commit(editor.connection.alias)
+    if editor.connection.vendor == "postgresql":
+        editor.execute(Path(__file__).with_name("0001_commit.sql").read_text(), None)
 
 
 def drop_function(apps: Any, editor: Any) -> None:

@@ -13,7 +13,8 @@ from redis import RedisCluster
 from redis.exceptions import NoScriptError, RedisClusterException, RedisError, TimeoutError
 
 from ...errors import ConfigError, StoreUnavailable
-from .. import ZERO, Change, Counts, Hint, Part, Reply, Row, Store
+from ...model.rows import ZERO, Counts, Row
+from .. import Change, Part, Reply, Store, Wakeups
 from .client import connect
 
 
@@ -22,7 +23,7 @@ def _script(name: str) -> tuple[str, str]:
     return source, sha1(source.encode(), usedforsecurity=False).hexdigest()
 
 
-_COMMIT, _RENEW, _HINTS, _QUERIES = map(_script, ("commit", "renew", "hints", "queries"))
+_COMMIT, _RENEW, _WAKEUPS, _QUERIES = map(_script, ("commit", "renew", "wakeups", "queries"))
 
 
 class RedisStore(Store):
@@ -30,7 +31,7 @@ class RedisStore(Store):
         self._url = url
         # Neither key exists. Naming two makes a Cluster refuse while the slot is split between nodes, instead of
         # running the script on half of it.
-        self._keys = (f"{{{prefix}}}:".encode(), f"{{{prefix}}}:-".encode())
+        self._keys = (f"{{{prefix}}}/".encode(), f"{{{prefix}}}/-".encode())
         self._pid = 0
         self._idle: list[Any] = []
 
@@ -86,15 +87,15 @@ class RedisStore(Store):
     def commit(self, change: Change) -> Reply:
         applied, *rest = self._ask(self._evaluate, _COMMIT, encode(change))
         if not applied:
-            return Reply(conflicts={text[:32].decode(): _row(text) for text in rest})
+            return Reply(conflicts={text.partition(b"\n")[0].decode(): _row(text) for text in rest})
         return Reply(drained=[id.decode() for id in rest[1:]], claimed=_row(rest[0]))
 
     def renew(self, tokens: Sequence[str], until: int) -> None:
         self._run(_RENEW, tokens, until)
 
-    def hints(self, news: Sequence[Hint], cap: int) -> list[Hint]:
-        replies = self._run(_HINTS, news)
-        return [Hint(new.shelf, new.unless, *reply) for new, reply in zip(news, replies, strict=True)]
+    def wakeups(self, news: Sequence[Wakeups], cap: int) -> list[Wakeups]:
+        replies = self._run(_WAKEUPS, news)
+        return [Wakeups(new.index, new.unless, *reply) for new, reply in zip(news, replies, strict=True)]
 
     def time(self) -> int:
         return int(self._run(_QUERIES, "time"))
@@ -102,14 +103,17 @@ class RedisStore(Store):
     def read(self, ids: Sequence[str]) -> dict[str, Row]:
         return {row.id: row for row in _rows(self._run(_QUERIES, "read", ids))}
 
+    def holders(self, keys: Sequence[str]) -> list[Row]:
+        return _rows(self._run(_QUERIES, "holders", keys))
+
     def held(self, token: str) -> list[Row]:
         return _rows(self._run(_QUERIES, "held", token))
 
-    def shelves(self) -> dict[str, int]:
-        return {shelf.decode(): due for shelf, due in self._run(_QUERIES, "shelves")}
+    def indexes(self) -> dict[str, int]:
+        return {index.decode(): due for index, due in self._run(_QUERIES, "indexes")}
 
-    def page(self, shelf: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
-        return _rows(self._run(_QUERIES, "page", shelf, start, end, limit))
+    def page(self, index: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
+        return _rows(self._run(_QUERIES, "page", index, start, end, limit))
 
     def count(self, spans: Sequence[tuple[str, int, int]], cap: int | None = None) -> list[int]:
         return list(self._run(_QUERIES, "count", spans))
@@ -138,11 +142,11 @@ class RedisStore(Store):
 
 
 def _row(text: bytes) -> Row | None:
-    if len(text) <= 32:
+    if b"\n" not in text:
         return None
-    id, due, version, shelf, token, counts, data = text.decode(errors="replace").split("\n", 6)
+    id, due, version, index, token, counts, key, started, data = text.decode(errors="replace").split("\n", 8)
     tally = Counts(*map(int, counts.split(","))) if counts else ZERO
-    return Row(id, version, shelf, int(float(due)), token, tally, data)
+    return Row(id, version, index, int(float(due)), token, tally, data, key, int(started or 0))
 
 
 def _rows(texts: Iterable[bytes]) -> list[Row]:

@@ -2,24 +2,40 @@
 local version, writes, checks, parts, counts, drops, claim, new_work = unpack(args, 1, 8)
 local NEVER, KEEP_DUE = 4e15, -1
 
-local conflicts, before = {0}, {}
-local function expect(id, expected, was_due)
-  local row = call('GET', P .. 'r:' .. id)
-  local found = row and {split(row)} or {''}
-  if found[1] ~= expected or (was_due ~= 0 and tonumber(call('ZSCORE', P .. 's:' .. found[2], id)) ~= was_due) then
+local conflicts, before, NO_ROW = {0}, {}, {'', nil, '', '', ''}
+local function expect(id, expected, was_due, was_joined)
+  local row = call('GET', P .. id)
+  local found = row and {split(row)} or NO_ROW
+  if found[1] ~= expected
+    or (was_due ~= 0 and tonumber(call('ZSCORE', P .. 's:' .. found[2], id)) ~= was_due)
+    or (was_joined >= 0 and (tonumber(string.match(found[4], '%d+$')) or 0) ~= was_joined)
+  then
     reply_row(conflicts, id)
   end
   return found
 end
-for i, write in ipairs(writes) do before[i] = expect(write[1], write[2], write[9]) end
-for _, check in ipairs(checks) do expect(check[1], check[2], 0) end
+local lets_go = {}
+for _, write in ipairs(writes) do
+  local id, key = write[1], write[8]
+  before[id] = expect(id, write[2], write[10], write[11])
+  if key == '' or key ~= before[id][5] then lets_go[id] = true end
+end
+for _, check in ipairs(checks) do expect(check[1], check[2], 0, -1) end
+for _, write in ipairs(writes) do
+  local key = write[8]
+  local holder = key ~= '' and key ~= before[write[1]][5] and call('HGET', bucket(key))
+  if holder and not lets_go[holder] then
+    reply_row(conflicts, holder, nil, key)
+    if conflicts[#conflicts] == holder then conflicts[#conflicts] = nil end -- A damaged row left its key behind.
+  end
+end
 if #conflicts > 1 then return conflicts end
 
 -- A full server refuses a script only at its first write, and never a DEL: so accepted jobs can still end.
 if not new_work then call('DEL', P) end
 
 local function plus(text, add)
-  if add[1] == 0 and add[2] == 0 and add[3] == 0 and add[4] == 0 and add[5] == 0 then return text end
+  if add[1] == 0 and add[2] == 0 and add[3] == 0 and add[4] == 0 and add[5] == 0 and add[6] == 0 then return text end
   local sum, i = {unpack(add)}, 1
   for number in string.gmatch(text, '[^,]+') do
     sum[i] = sum[i] + tonumber(number)
@@ -29,25 +45,34 @@ local function plus(text, add)
 end
 
 local listed = {}
-local function shelf_of(name)
+local function index_of(name)
   if not listed[name] then
     listed[name] = short(name)
-    call('HSET', P .. 'shelves', listed[name], name)
+    call('HSET', P .. 'indexes', listed[name], name)
   end
   return listed[name]
 end
 
-for i, write in ipairs(writes) do
-  local id, _, shelf, due, token, data, add, reset = unpack(write)
-  local old_shelf, old_token, old_counts = before[i][2], before[i][3] or '', before[i][4] or ''
-  if shelf == '' then
-    call('DEL', P .. 'r:' .. id)
+for _, write in ipairs(writes) do
+  local old_key = before[write[1]][5]
+  if old_key ~= '' and old_key ~= write[8] then call('HDEL', bucket(old_key)) end
+end
+
+for _, write in ipairs(writes) do
+  local id, _, index, due, token, data, add, key, started = unpack(write, 1, 9)
+  local _, old_index, old_token, old_counts, old_key = unpack(before[id], 1, 5)
+  if index == '' then
+    call('DEL', P .. id)
   else
-    shelf = shelf_of(shelf)
-    call('SET', P .. 'r:' .. id, join(version, shelf, token, plus(reset and '' or old_counts, add), data))
-    if due ~= KEEP_DUE then call('ZADD', P .. 's:' .. shelf, due, id) end
+    index, started = index_of(index), started == 0 and '' or string.format('%d', started)
+    call('SET', P .. id, join(version, index, token, (plus(old_counts, add)), key, started, data))
+    if due ~= KEEP_DUE then call('ZADD', P .. 's:' .. index, string.format('%d', due), id) end
+    if key ~= '' and key ~= old_key then
+      local hash, field = bucket(key)
+      call('HSET', hash, field, id)
+    end
   end
-  if old_shelf and old_shelf ~= shelf then call('ZREM', P .. 's:' .. old_shelf, id) end
+  if old_index and old_index ~= index then call('ZREM', P .. 's:' .. old_index, id) end
   if old_token ~= token then
     if old_token ~= '' then call('SREM', P .. 't:' .. old_token, id) end
     if token ~= '' then call('SADD', P .. 't:' .. token, id) end
@@ -84,35 +109,35 @@ end
 local reply = {1, ''}
 for _, count in ipairs(counts) do
   local id, add = count[1], count[2]
-  local row = call('GET', P .. 'r:' .. id)
+  local row = call('GET', P .. id)
   if row then
-    local row_version, shelf, token, old_counts, at = split(row)
+    local row_version, index, token, old_counts, key, started, at = split(row)
     local new_counts, open = plus(old_counts, add)
     if add[1] < 0 and open == 0 then
       row_version = version
-      local due = tonumber(call('ZSCORE', P .. 's:' .. shelf, id)) or 0
-      if due >= NEVER then call('ZADD', P .. 's:' .. shelf, due - NEVER, id) end
+      local due = tonumber(call('ZSCORE', P .. 's:' .. index, id)) or 0
+      if due >= NEVER then call('ZADD', P .. 's:' .. index, due - NEVER, id) end
       reply[#reply + 1] = id
     end
-    call('SET', P .. 'r:' .. id, join(row_version, shelf, token, new_counts, string.sub(row, at)))
+    call('SET', P .. id, join(row_version, index, token, new_counts, key, started, string.sub(row, at)))
   end
 end
 
-if claim and call('EXISTS', P .. 'r:' .. claim[5]) == 0 then
-  local shelf, to, token, due = unpack(claim)
+if claim and call('EXISTS', P .. claim[5]) == 0 then
+  local index, to, token, due, _, now = unpack(claim)
   -- Not ZPOPMIN. After a crash, Redis can replay a torn script beside its repeat, and would pop another job.
-  local line = P .. 's:' .. short(shelf)
-  local id = call('ZRANGE', line, 0, 0)[1]
-  if id then call('ZREM', line, id) end
-  local row = id and call('GET', P .. 'r:' .. id)
+  local lane = P .. 's:' .. short(index)
+  local id = call('ZRANGE', lane, '0', '0')[1]
+  if id then call('ZREM', lane, id) end
+  local row = id and call('GET', P .. id)
   if row then
-    local _, _, _, row_counts, at = split(row)
+    local _, _, _, row_counts, key, started, at = split(row)
     local data = string.sub(row, at)
-    call('SET', P .. 'r:' .. id, join(version, shelf_of(to), token, row_counts, data))
+    due, started = string.format('%d', due), started == '' and string.format('%d', now) or started
+    call('SET', P .. id, join(version, index_of(to), token, row_counts, key, started, data))
     call('SADD', P .. 't:' .. token, id)
-    due = string.format('%d', due)
-    call('ZADD', P .. 's:' .. shelf_of(to), due, id)
-    reply[2] = id .. '\n' .. due .. '\n' .. join(version, to, token, row_counts, data)
+    call('ZADD', P .. 's:' .. index_of(to), due, id)
+    reply[2] = id .. '\n' .. due .. '\n' .. join(version, to, token, row_counts, key, started, data)
   end
 end
 return reply

@@ -12,24 +12,33 @@ function queries.read(ids)
   return reply
 end
 
+function queries.holders(keys)
+  local reply = {}
+  for _, key in ipairs(keys) do
+    local id = call('HGET', bucket(key))
+    if id then reply_row(reply, id, nil, key) end
+  end
+  return reply
+end
+
 function queries.held(token)
   return queries.read(call('SMEMBERS', P .. 't:' .. token))
 end
 
-function queries.shelves()
+function queries.indexes()
   local reply = {}
-  local all = call('HGETALL', P .. 'shelves')
+  local all = call('HGETALL', P .. 'indexes')
   for i = 1, #all, 2 do
-    local shelf, name = all[i], all[i + 1]
-    local due = call('ZRANGE', P .. 's:' .. shelf, 0, 0, 'WITHSCORES')[2]
-    if due then reply[#reply + 1] = {name, tonumber(due)} else call('HDEL', P .. 'shelves', shelf) end
+    local index, name = all[i], all[i + 1]
+    local due = call('ZRANGE', P .. 's:' .. index, 0, 0, 'WITHSCORES')[2]
+    if due then reply[#reply + 1] = {name, tonumber(due)} else call('HDEL', P .. 'indexes', index) end
   end
   return reply
 end
 
 function queries.page(name, start, stop, limit)
-  local shelf = short(name)
-  local key, due, backwards = P .. 's:' .. shelf, start[1], stop < start[1]
+  local index = short(name)
+  local key, due, backwards = P .. 's:' .. index, start[1], stop < start[1]
   -- Bisect the rows that share the start's time: an `eta` can give it to any number of them.
   local low, high = call('ZCOUNT', key, '-inf', due - 1), call('ZCOUNT', key, '-inf', due)
   while low < high do
@@ -42,7 +51,7 @@ function queries.page(name, start, stop, limit)
   local reply = {}
   for i = 1, #found, 2 do
     local time = tonumber(found[i + 1])
-    if time == stop or (time > stop) == backwards then reply_row(reply, found[i], shelf) end
+    if time == stop or (time > stop) == backwards then reply_row(reply, found[i], index) end
   end
   return reply
 end

@@ -1,0 +1,180 @@
+"""What a call does, by the state of its key. docs/explanation/states.md shows the same table."""
+
+import enum
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ..errors import DamagedRecord, KeyConflict
+from ..model.housekeeping import Alias
+from ..model.keys import digest
+from ..model.rows import FOREVER, SECOND, Counts, Phase
+from ..model.runs import Damaged, Flow, Record, Run, Task
+from ..model.specs import Failure, JobSpec, Kind
+from . import lifecycle, outcomes, steps
+from .schedule import due_time, expiry_time, schedule
+from .transaction import Transaction
+
+State = enum.Enum("State", "FREE WAITING RUNNING SUCCEEDED FAILED REVOKED UNKNOWN UNDOING")
+Action = enum.Enum("Action", "CREATE MERGE REVIVE BORROW REPLAY REFUSE")
+CREATE, MERGE, REVIVE, BORROW, REPLAY, REFUSE = Action
+
+
+class Event(enum.IntEnum):
+    SEND = 0
+    CHANGE = 1  # A send that a run which has begun may have missed: with `ttl=0`, or from that run itself.
+    RETRY = 2  # A send by a flow that a person has retried.
+    CALL = 3  # A direct call.
+
+
+# fmt: off
+TABLE = {
+    #                 SEND    CHANGE  RETRY   CALL
+    State.FREE:      (CREATE, CREATE, CREATE, CREATE),
+    State.WAITING:   (MERGE,  MERGE,  MERGE,  BORROW),
+    State.RUNNING:   (MERGE,  CREATE, MERGE,  REFUSE),
+    State.SUCCEEDED: (MERGE,  MERGE,  MERGE,  REPLAY),
+    State.FAILED:    (REVIVE, REVIVE, REVIVE, REVIVE),
+    State.REVOKED:   (MERGE,  MERGE,  REVIVE, REFUSE),
+    State.UNKNOWN:   (MERGE,  MERGE,  MERGE,  REFUSE),
+    State.UNDOING:   (CREATE, CREATE, CREATE, REFUSE),
+}
+# fmt: on
+_DUPLICATE = Counts(duplicates=1)
+
+
+def state_of(tx: Transaction, run: Run | None, spec: JobSpec | None) -> State:
+    """The state of a key whose latest run this is. Raises if the spec cannot share a key with it."""
+    state = _state_of(tx, run, spec) if run else State.FREE
+    if isinstance(run, Damaged):
+        raise DamagedRecord(run.error and run.error.message)
+    if run and spec and spec.fingerprint != run.fingerprint and state not in (State.FREE, State.UNDOING):
+        raise KeyConflict(f"{run} has this idempotency key with other arguments. Use a new key for new work.")
+    return state
+
+
+def _state_of(tx: Transaction, run: Run, spec: JobSpec | None) -> State:
+    if not run.ended:
+        return State.RUNNING if run.phase in (Phase.RUNNING, Phase.PARKED) else State.WAITING
+    if run.unknown:
+        return State.UNKNOWN
+    if run.phase is Phase.FAILED:
+        # What a job with `ttl=0` has handed on to a replacement or a batch dates from before this call.
+        stale = isinstance(run, Task) and run.ttl == 0 and (run.has_members or run.batches)
+        return State.FREE if stale else State.FAILED
+    if isinstance(run, Task) and run.undo:
+        return State.FREE if run.undone else State.UNDOING
+    outdated = spec and spec.outdates == run.id and run.succeeded and not run.revoked
+    if outdated or run.frees_key or run.ttl == 0 or (run.ttl != FOREVER and run.due + run.ttl * SECOND <= tx.now):
+        return State.FREE
+    return State.SUCCEEDED if run.succeeded else State.REVOKED
+
+
+def latest(tx: Transaction, key: str, guess: bool = False) -> Run | None:
+    current = tx.holder(key, guess)
+    return (tx.get(current.next, Run) or current) if current and current.next else current
+
+
+def submit(tx: Transaction, spec: JobSpec, force: bool = False) -> tuple[Run, bool]:
+    """Make sure that the spec's work is done. Returns the run that does it, and whether the spec was merged into it."""
+    run = latest(tx, spec.key, guess=True)
+    state, event = state_of(tx, run, spec), Event.RETRY if force else Event.SEND
+    # A poller that has been revoked must not bring itself back.
+    changed = run and (not run.revoked if spec.outdates == run.id else spec.ttl == 0 and spec.kind is Kind.TASK)
+    action = TABLE[state][Event.CHANGE if changed and state is State.RUNNING else event]
+    if run and action is not CREATE:
+        _apply(tx, action, run, spec, force)
+    else:
+        run = lifecycle.create(tx, spec)
+        lifecycle.start(tx, run, spec)
+    if run.after and (step := tx.get(run.after, Task)) and step.being_undone:
+        _hasten_undo(tx, step)
+    return run, action is MERGE
+
+
+def resubmit(tx: Transaction, run: Run, spec: JobSpec | None, force: bool) -> None:
+    """A flow asks again for a run that it has had. For that flow the run is remembered, whatever its `ttl`."""
+    state = state_of(tx, run, spec)
+    if state in (State.FREE, State.UNDOING):
+        state = State.SUCCEEDED if run.succeeded else State.FAILED
+    _apply(tx, TABLE[state][Event.RETRY if force else Event.SEND], run, spec, force)
+
+
+def _apply(tx: Transaction, action: Action, run: Run, spec: JobSpec | None, force: bool) -> None:
+    resumes = run.phase is Phase.PARKED and bool(force or run.counts.failed)
+    if spec and (action is REVIVE or resumes):
+        run.stamp = spec.id
+    if action is REVIVE:
+        lifecycle.revive(tx, run, spec, force)
+    elif resumes:
+        if spec and isinstance(run, Flow):
+            steps.renew(tx, run, spec)
+        outcomes.resume(tx, run, force)
+    elif spec and not run.ended:
+        if run.phase in (Phase.LATER, Phase.NEXT) and (due := due_time(tx, spec)) < run.due:
+            schedule(tx, run, due)
+        if isinstance(run, Task) and run.expires and not 0 < (expires := expiry_time(tx, spec)) <= run.expires:
+            run.expires = expires
+
+
+def _hasten_undo(tx: Transaction, step: Task) -> None:
+    """Someone waits for this step's undo, so a failed one gets fresh attempts."""
+    if (undo := tx.get(step.undo, Run)) and undo.phase is Phase.FAILED and not (undo.unknown or undo.superseded):
+        lifecycle.revive(tx, undo)
+
+
+def send(tx: Transaction, spec: JobSpec) -> tuple[Run, bool]:
+    """As `submit`, for a sender, who never withdraws."""
+    run, merged = submit(tx, spec)
+    if run.phase is not Phase.CANCELLED:
+        run.sent = True
+    if merged:
+        tx.add(run.id, _DUPLICATE)
+        tx.signal("merged", run)
+    return run, merged
+
+
+def prefetch(tx: Transaction, specs: Sequence[JobSpec]) -> None:
+    """Read all that submitting these specs begins with, at once."""
+    tx.load((spec.id for spec in specs), guess=True)
+    tx.load_holders((spec.key for spec in specs), guess=True)
+
+
+def request(tx: Transaction, spec: JobSpec) -> tuple[Run, bool]:
+    """As `send`, for a request that may be delivered twice."""
+    if run := tx.get(spec.id, Run, guess=True):
+        return run, False
+    run = latest(tx, spec.key, guess=True)
+    return (run, False) if run and run.stamp == spec.id else send(tx, spec)
+
+
+def send_unattended(tx: Transaction, spec: JobSpec) -> Run:
+    """As `send`, where no sender is left to hear of an error: that becomes a failed job instead."""
+    try:
+        return send(tx, spec)[0]
+    except (KeyConflict, DamagedRecord) as error:
+        key = digest("refused", spec.key, spec.fingerprint)
+        return send(tx, replace(spec, key=key, error=Failure.of(type(error), str(error))))[0]
+
+
+def deliver(tx: Transaction, spec: JobSpec) -> str:
+    """Send a call from the outbox, once. Its sender has the spec's id, which must lead to the run that is returned."""
+    if found := tx.get(spec.id, Record, guess=True):
+        return found.run if isinstance(found, Alias) else found.id
+    run = send_unattended(tx, spec)
+    leave_alias(tx, spec.id, run)
+    return run.id
+
+
+def leave_alias(tx: Transaction, id: str, run: Run) -> None:
+    if id != run.id and not tx.get(id, Record, guess=True):
+        alias = tx.create_own(Alias, id)
+        alias.run = run.id
+        advance_alias(tx, alias)
+
+
+def advance_alias(tx: Transaction, alias: Alias) -> None:
+    if run := tx.peek(alias.run, Run):
+        alias.due = tx.now + round(max(run.keep, tx.world.settings.keep_history, lifecycle.READABLE) * SECOND)
+    else:
+        tx.delete(alias)

@@ -1,0 +1,89 @@
+"""A request for a job or flow, complete enough to wait in the outbox or inside another flow."""
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct, field
+
+from .rows import Lane
+from .stored import Stored, decoder
+
+DEFAULT_TTL = 7 * 86400
+
+
+class Kind(str, enum.Enum):
+    TASK = "task"
+    CHAIN = "chain"
+    GROUP = "group"
+    BATCH = "batch"
+    RELAY = "relay"
+
+    @property
+    def task(self) -> str:
+        return f"celery_idem.{self.value}"
+
+    @property
+    def lane(self) -> str:
+        return str(Lane(self.task))
+
+
+class Failure(Struct, frozen=True, array_like=True):
+    """An exception, as it is stored."""
+
+    type: str
+    module: str
+    message: str
+    args: str = ""
+    traceback: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}"
+
+    @classmethod
+    def of(cls, kind: "type[BaseException]", message: str) -> "Failure":  # type: ignore[valid-type]
+        return cls(kind.__name__, kind.__module__, message)  # type: ignore[attr-defined]
+
+    def is_a(self, kind: Any) -> bool:
+        return (self.type, self.module) == (kind.__name__, kind.__module__)
+
+
+class LimitSpec(Stored):
+    """A `Limit` for one value of its `per`."""
+
+    id: str = ""  # Of its limiter.
+    concurrency: int = 0
+    interval: int = 0  # Between two starts.
+
+
+class JobSpec(Stored):
+    id: str = ""  # For the run, if the call makes a new one. It tells a request delivered twice from two requests.
+    key: str = ""
+    kind: Kind = Kind.TASK
+    lane: str = ""
+    args: str = field(default="", name="a")  # [args, kwargs]; for a relay, Celery's request.
+    names: tuple[str, ...] = field(default=(), name="n")  # Of the positional arguments.
+    headers: str = ""
+    parent: str = ""
+    ttl: float = DEFAULT_TTL
+    fingerprint: str = ""  # The arguments behind an explicit idempotency key.
+    fail_on_crash: bool = False
+    limit: LimitSpec | None = None
+    delay: float = 0
+    at: int = 0
+    expires_in: float | None = None
+    expires_at: int = 0
+    outdates: str = ""  # A run whose success does not count, such as that of a job which sends its own key.
+    error: Failure | None = None  # The request was refused where no caller could be told.
+    steps: "tuple[JobSpec, ...]" = ()
+    callbacks: "dict[str, JobSpec] | None" = None
+    undo: "JobSpec | None" = None
+    # A `.s()` step is partial until it is given the result before it. Its `key` is only its share of the flow's.
+    partial: bool = False
+    key_text: str = ""  # What a partial step's key will be made from, if that does not depend on the result.
+    given: str = ""
+    given_identity: str = ""  # Stands for `given` in keys.
+
+
+load_spec: Callable[[str], JobSpec] = decoder(JobSpec)
+load_specs: Callable[[str], tuple[JobSpec, ...]] = decoder(tuple[JobSpec, ...])

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from .errors import OutcomeUnknown as OutcomeUnknown
     from .errors import ResultUnavailable as ResultUnavailable
     from .errors import Snooze as Snooze
+    from .errors import StoreRefused as StoreRefused
     from .errors import StoreUnavailable as StoreUnavailable
     from .errors import Superseded as Superseded
     from .model.keys import PER_CALL as PER_CALL
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
 else:
     _MODULES = {
         "errors": "BadArguments Cancelled ConfigError DamagedRecord Deadlock FlowError IdemError InProgress "
-        "JobNotFound KeyConflict OutcomeUnknown ResultUnavailable Snooze StoreUnavailable Superseded",
+        "JobNotFound KeyConflict OutcomeUnknown ResultUnavailable Snooze StoreRefused StoreUnavailable Superseded",
         "api.batch": "Batch",
         "api.flows": "chain chord group step",
         "api.events": "Event",

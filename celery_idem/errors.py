@@ -15,8 +15,12 @@ class BadArguments(IdemError, TypeError, ValueError):
     """A call cannot become a job: it does not fit the task, has no key, cannot be stored or is too large."""
 
 
+class StoreRefused(BadArguments):
+    """The store is there, but will never take this request, say because it is too large for the server."""
+
+
 class StoreUnavailable(IdemError):
-    """The store cannot be reached, or refuses writes."""
+    """The store cannot be reached, or for now takes no such request from anyone."""
 
 
 class StoreBusy(StoreUnavailable):

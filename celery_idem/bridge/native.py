@@ -18,7 +18,7 @@ from .. import beat
 from ..api.flows import Compiler, NotIdempotent
 from ..api.job import Job, find
 from ..compat import internals
-from ..errors import BadArguments, DamagedRecord, IdemError, KeyConflict, StoreUnavailable
+from ..errors import BadArguments, DamagedRecord, IdemError, KeyConflict, StoreRefused, StoreUnavailable
 from ..machine import lifecycle, values
 from ..machine.transaction import Transaction
 from ..model import codec
@@ -137,6 +137,8 @@ def _refused(config: TaskConfig, key: str, args: Any, kwargs: Any, error: Except
     """A job that fails at once, and keeps the call for whoever looks into it."""
     args = args if isinstance(args, list | tuple) else [args]
     text = codec.dump_result((args, kwargs if isinstance(kwargs, Mapping) else {}), config.task.serializer, config.name)
+    if isinstance(error, StoreRefused):
+        text = codec.unavailable(error)
     try:
         lane = config.lane(args, kwargs, {})
     except Exception:  # A router can trip over the same arguments.

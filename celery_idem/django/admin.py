@@ -126,6 +126,7 @@ class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             "overview",
             _("Jobs"),
             problems=report.problems(),
+            warnings=report.warnings,
             paused=report.paused,
             pausable=report.pausable,
             total=report.total,

@@ -17,12 +17,29 @@ def check_settings(**_: Any) -> list[CheckMessage]:
     return list(_problems())
 
 
+@register("celery_idem", deploy=True)
+def check_server(**_: Any) -> list[CheckMessage]:
+    """The one check that connects. A build machine may well have no way to the store, so that is no finding."""
+    from celery import current_app
+
+    from ..errors import ConfigError, StoreUnavailable
+    from ..runtime.engine import Engine
+
+    if current_app.conf.get("idem") is None:
+        return []
+    try:
+        return [Warning(text, id="celery_idem.W003") for text in Engine.of().store.warnings()]
+    except (ConfigError, StoreUnavailable):  # The other checks report the first.
+        return []
+
+
 def _problems() -> Iterator[CheckMessage]:
     # This module is imported while settings.py still is.
     from celery import current_app
 
     from ..conf import Settings
     from ..errors import ConfigError
+    from ..runtime.engine import open_redis
 
     given, installed = current_app.conf.get("idem"), apps.is_installed(APP)
     if given is None and hasattr(settings, "CELERY_IDEM"):
@@ -38,6 +55,8 @@ def _problems() -> Iterator[CheckMessage]:
         yield Error(f"{APP!r} is not in INSTALLED_APPS.", wakeups, id="celery_idem.E001")
     try:
         parsed = Settings.parse(given)
+        if parsed.store != "django":
+            open_redis(parsed)
     except ConfigError as error:
         yield Error(str(error), id="celery_idem.E002")
         return

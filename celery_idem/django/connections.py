@@ -13,15 +13,15 @@ from django.db.backends.base.base import NO_DB_ALIAS
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
-from ..errors import StoreBusy, StoreUnavailable
+from ..errors import ConfigError, StoreBusy, StoreRefused, StoreUnavailable
 from ..runtime import forks
 from ..runtime.background import flush_all
+from .errors import translated
 
 T = TypeVar("T")
 Statement = tuple[str, Sequence[Any]]
 POOL = 7  # Besides the main thread's.
-# Lock timeouts and deadlocks: PostgreSQL's states, MariaDB's numbers, SQLite's text.
-_BUSY = {"55P03", "40P01", "40001", 1205, 1213, "database is locked", "database table is locked"}
+DUPLICATE = 1062  # MariaDB's and MySQL's error for a key that is taken.
 
 
 class Result(NamedTuple):
@@ -35,6 +35,7 @@ class Session:
     def __init__(self, wrapper: Any, cursor: Any, lease: float, nested: bool) -> None:
         self.wrapper, self._cursor, self.nested = wrapper, cursor, nested
         self.preamble = ""  # A statement that is sent ahead of the others, in each round trip.
+        self.largest = 0  # The longest statement that the server takes, if it is known.
         begin, commit, rollback = ["BEGIN IMMEDIATE" if wrapper.vendor == "sqlite" else "BEGIN"], "COMMIT", ["ROLLBACK"]
         if nested:
             begin, commit = ["SAVEPOINT idem"], "RELEASE SAVEPOINT idem"
@@ -48,13 +49,31 @@ class Session:
     def run(self, statements: Sequence[Statement]) -> list[Result]:
         cursor, results = self._cursor, []
         for sql, params in statements:
-            cursor.execute(self.preamble + sql, params)
-            results.append(Result(cursor.rowcount, cursor.fetchall() if cursor.description else ()))
+            if self.largest:
+                _check_size(sql, params, self.largest)
+            try:
+                cursor.execute(self.preamble + sql, params)
+            except self.wrapper.Database.IntegrityError as error:
+                if not (sql.startswith("INSERT") and error.args[0] == DUPLICATE):
+                    raise
+                results.append(Result(0, ()))  # As ON CONFLICT DO NOTHING reports it elsewhere.
+            else:
+                results.append(Result(cursor.rowcount, cursor.fetchall() if cursor.description else ()))
         return results
 
     def query(self, statements: Sequence[Statement]) -> list[Result]:
         """Run statements that are meant to walk an index, and whose writes a crash may lose."""
         return self.run(statements)
+
+
+def _check_size(sql: str, params: Sequence[Any], largest: int) -> None:
+    """MariaDB hangs up on a statement that is too long, which would look like an outage."""
+    texts = list(map(str, params))
+    size = len(sql) + sum(map(len, texts))
+    if size * 2 >= largest and (size := size + sum(text.count(c) for text in texts for c in "\\'\"")) >= largest:
+        raise StoreRefused(
+            f"It takes {size:,} bytes, and the database's max_allowed_packet is {largest:,}. Raise that."
+        )
 
 
 class PsycopgSession(Session):
@@ -137,8 +156,7 @@ class Pool:
                 _close(session)  # Which also rolls back.
             if not isinstance(error, self._errors):
                 raise
-            codes = {getattr(error, "sqlstate", None), getattr(error, "pgcode", None), *error.args[:1]}
-            raise (StoreBusy if codes & _BUSY else StoreUnavailable)(f"The database store: {error}") from error
+            raise translated(error, "The database store") from error
         self._idle.append(session)
         return result
 
@@ -154,9 +172,12 @@ class Pool:
         wrapper.settings_dict = {**wrapper.settings_dict, "OPTIONS": options, "AUTOCOMMIT": True}
         wrapper.ensure_connection()  # Test runners block this one, for tests that may not use the database.
         cursor = wrapper.create_cursor()
+        session = _session(wrapper, cursor, self._lease, nested=False)
         if wrapper.vendor == "mysql":
             cursor.execute("SET SESSION innodb_lock_wait_timeout=1")
-        session = _session(wrapper, cursor, self._lease, nested=False)
+            [(session.largest,)] = session.run([("SELECT @@max_allowed_packet", ())])[0].rows
+            if not wrapper.features.has_select_for_update_skip_locked:
+                raise ConfigError("The Django store needs MariaDB 10.6 or later, for SKIP LOCKED")
         if wrapper.vendor == "postgresql":
             [(level,)] = session.run([("SHOW default_transaction_isolation", ())])[0].rows
             if level != "read committed":  # Not set for the session, which PgBouncer would hand to other clients.

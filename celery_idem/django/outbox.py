@@ -6,8 +6,8 @@ from typing import Any
 from django.db import Error, connections
 from django.db.transaction import TransactionManagementError
 
-from ..errors import StoreUnavailable
 from .connections import Pool, marks
+from .errors import translated
 
 TABLE = "celery_idem_outbox_entries"
 PAGE = 50
@@ -53,7 +53,7 @@ class Outbox:
         except TransactionManagementError:  # The caller's transaction was broken before, and nothing is away.
             raise
         except Error as error:
-            raise StoreUnavailable(f"The outbox on {self._alias!r}: {error}") from error
+            raise translated(error, f"The outbox on {self._alias!r}") from error
 
     def close(self) -> None:
         self._pool.close()

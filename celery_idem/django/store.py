@@ -83,7 +83,7 @@ class SqlStore(Store):
 
     def _by_function(self, change: Change, since: int, session: Session) -> Reply:
         labels = encode({write.index: _labels(write.index) for write in change.writes if write.index})
-        call = "SELECT celery_idem_commit_2(%s,%s,%s)::text", (encode(change), labels, since)
+        call = "SELECT celery_idem_commit_2(%s,%s,%s)::text", (json.encode(change).decode(), labels, since)
         if (text := session.run([call])[0].rows[0][0]) is None:
             return self._conflicts(change, session, [])
         conflicts, claimed, drained = json.decode(text)
@@ -135,10 +135,9 @@ class SqlStore(Store):
             for w in change.writes
             if not w.version
         ]
-        insert = f"INTO {JOB} ({ROW},{READABLE}) VALUES %s"
-        yield from _in_lots(
-            f"INSERT IGNORE {insert}" if self._mysql else f"INSERT {insert} ON CONFLICT DO NOTHING", new
-        )
+        # Not INSERT IGNORE, under which a row that the server refuses would look like a conflict for ever.
+        insert = f"INSERT INTO {JOB} ({ROW},{READABLE}) VALUES %s" + " ON CONFLICT DO NOTHING" * (not self._mysql)
+        yield from _in_lots(insert, new)
         for id, version in change.checks:  # One by one, or MariaDB may lock its way through a small table.
             sql = f"SELECT version FROM {JOB} WHERE id=%s{self._lock if version else ''}"
             yield (sql, (id,)), [version] if version else []

@@ -7,7 +7,7 @@ from typing import Any
 from celery.exceptions import SoftTimeLimitExceeded, WorkerLostError
 from msgspec import DecodeError, ValidationError
 
-from ..errors import DamagedRecord, StoreUnavailable
+from ..errors import DamagedRecord, StoreRefused, StoreUnavailable
 from ..model.housekeeping import Alias, Limiter, Notice, RevokedId, Trash
 from ..model.rows import ENDED, FOREVER, NEVER, SECOND, Phase
 from ..model.runs import Batch, BatchWait, Chain, Damaged, Flow, Group, Record, Relay, Replaced, Run, Task
@@ -18,7 +18,7 @@ from .transaction import MissingPart, Transaction
 
 PUT_OFF = SECOND
 TRIES = 10  # Of an advance that raises. The wait doubles, so they take about eight minutes.
-_DAMAGE = (DamagedRecord, MissingPart, DecodeError, ValidationError)  # No wait mends these.
+_DAMAGE = (DamagedRecord, StoreRefused, MissingPart, DecodeError, ValidationError)  # No wait mends these.
 
 
 def _empty_trash(tx: Transaction, trash: Trash) -> None:

@@ -22,6 +22,7 @@ LARGEST = 16 * 2**20
 OTHER_FORMAT = "!"
 UNAVAILABLE = "?"
 REFERENCE = "@"  # Followed by "owner/part/size": the text is in that part.
+SIGNED = f"{OTHER_FORMAT}application/data "  # By Celery's `auth` serializer.
 CUT = " [...] "  # What `printable` leaves of a middle.
 
 _encode = JSONEncoder(separators=(",", ":")).encode
@@ -83,13 +84,18 @@ def dump_result(value: Any, serializer: str, name: str) -> str:
     except SoftTimeLimitExceeded:  # It strikes once, and came too late to stop the body.
         return dump_result(value, serializer, name)
     except BadArguments as error:
-        return UNAVAILABLE + describe(error)
+        return unavailable(error)
+
+
+def unavailable(cause: BaseException) -> str:
+    """What stands in for a value that cannot be stored. It is ASCII, as all stored text is."""
+    return UNAVAILABLE + describe(cause).encode("ascii", "backslashreplace").decode()
 
 
 def join_results(results: Sequence[str], serializer: str, accept: Collection[str]) -> str:
     """The stored form of the list of these results."""
-    if unavailable := next((text for text in results if text[0] == UNAVAILABLE), None):
-        return unavailable
+    if missing := next((text for text in results if text[0] == UNAVAILABLE), None):
+        return missing
     if any(text[0] == OTHER_FORMAT for text in results):
         return dump_result([loads(text, accept) for text in results], serializer, "a group")
     return f"[{','.join(results)}]"

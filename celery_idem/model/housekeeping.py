@@ -2,8 +2,11 @@
 
 from msgspec import field
 
+from .keys import digest
 from .runs import Record
 from .specs import LimitSpec
+
+TURN = digest("turn")  # The id of the one SweepTurn.
 
 
 class Limiter(Record, tag="limiter"):

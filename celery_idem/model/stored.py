@@ -1,5 +1,7 @@
 """How records are written as text. A field's name, and a type's tag, are part of the stored format."""
 
+import json
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -21,8 +23,11 @@ _encode = msgspec.json.Encoder().encode
 
 
 def encode(value: object) -> str:
+    """JSON in ASCII, which a database takes whatever its character set: LATIN1 has no "€", and utf8mb3 no emoji."""
     text = _encode(value).decode()
-    return _encode(_unfold(msgspec.to_builtins(value))).decode() if f'"{_UNKNOWN}":' in text else text
+    if f'"{_UNKNOWN}":' in text:
+        text = _encode(_unfold(msgspec.to_builtins(value))).decode()
+    return text if text.isascii() else re.sub(r"[^\0-\x7f]+", lambda found: json.dumps(found[0])[1:-1], text)
 
 
 def decoder(kind: Any) -> Callable[[str], Any]:

@@ -92,7 +92,7 @@ def status(max_wait: float | None, max_failed: int | None, as_json: bool) -> Non
     """Count jobs. Exits with 1 if unhealthy, and 3 if the store is away."""
     overview = Overview(_engine())
     problems = overview.problems(max_wait, max_failed)
-    data = {name: getattr(overview, name) for name in ("total", "queues", "tasks", "paused", "causes")}
+    data = {name: getattr(overview, name) for name in ("total", "queues", "tasks", "paused", "causes", "warnings")}
     _print(as_json, {"problems": problems, **data}, lambda: terminal.overview(overview, problems))
     click.get_current_context().exit(int(bool(problems)))
 

@@ -114,6 +114,11 @@ class Overview:
                     stalled.append(queue)
         return stalled
 
+    @cached_property
+    def warnings(self) -> list[str]:
+        """About the store's server. They do not make it unhealthy."""
+        return self.engine.store.warnings()
+
     def problems(self, max_wait: float | None = None, max_failed: int | None = None) -> list[str]:
         found = [f"No worker is taking jobs from the queue {queue}." for queue in self.stalled]
         if max_wait is not None and (waited := self.waited(self.active())) > max_wait:

@@ -66,7 +66,7 @@ def overview(report: Overview, problems: Sequence[str]) -> None:
         for cause in report.causes[:CAUSES]
     ]
     _table(("Jobs", "State", "Task", "Latest error"), causes, numbers)
-    say(*(f"Paused: {task}" for task in report.paused), style="yellow")
+    say(*(f"Paused: {task}" for task in report.paused), *report.warnings, style="yellow")
     say(*problems or ["No queue is stalled."], style="red" if problems else "green")
 
 

@@ -21,15 +21,21 @@ class Background(ABC):
         self.reset()
 
     def reset(self) -> None:
-        self._lock = threading.RLock()  # Celery ends messages inside a signal handler.
+        self._own_lock = threading.RLock()  # Celery ends messages inside a signal handler.
         self._alarm: threading.Lock | None = None
         self._stopped = False
+
+    @property
+    def _lock(self) -> "threading.RLock":
+        forks.notice()
+        return self._own_lock
 
     @abstractmethod
     def work(self) -> float | None:
         """Returns the seconds until the next call, or None to wait for `nudge`."""
 
     def start(self) -> None:
+        forks.notice()
         if not self._alarm:
             with self._lock:
                 if not self._alarm:
@@ -71,6 +77,7 @@ def _loop(owner: "ref[Background]", alarm: threading.Lock) -> None:
 
 @atexit.register
 def flush_all() -> None:
+    forks.notice()
     for background in list(_ALL):
         background.flush()
 

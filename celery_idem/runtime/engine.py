@@ -16,7 +16,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from .. import signals
 from ..conf import Settings
-from ..errors import ConfigError, StoreBusy, StoreUnavailable
+from ..errors import ConfigError, StoreBusy, StoreRefused, StoreUnavailable
 from ..machine import upkeep, values
 from ..machine.transaction import MissingPart, Transaction, World
 from ..model import codec
@@ -65,8 +65,8 @@ class Engine:
         self.app = app
         self.settings = settings
         self.transactions = _transactions(self)
-        self.store = store or self._open_store()
-        self.clock = Clock(self.store.time)
+        self.store = store or (self.transactions.open_store() if settings.store == "django" else open_redis(settings))
+        self.clock = Clock(self.store)
         self.leases = Leases(self.store, self.clock, settings.lease)
         self.waker = Waker(app, self.store, self.clock, settings.lease, partial(self.run_due, wait=False))
         self.configs = calls.TaskConfigs(app, settings)
@@ -75,6 +75,7 @@ class Engine:
         self.before_record: Callable[[str], None] = lambda task: None
         self._world = World(self.store, settings, self.configs.bind, self._join_results)
         self._verified = False
+        self._signed_only = list(app.conf.accept_content or ()) == ["auth"]  # As `app.setup_security()` demands.
 
     @staticmethod
     def of(app: Celery | None = None) -> "Engine":
@@ -87,15 +88,6 @@ class Engine:
         engine: Engine = state["idem_engine"]
         return engine
 
-    def _open_store(self) -> Store:
-        if self.settings.store == "django":
-            return self.transactions.open_store()
-        try:
-            from ..stores.redis import RedisStore
-        except ModuleNotFoundError as error:
-            raise ConfigError('A Redis store needs the package\'s extra: "celery-idem[redis]"') from error
-        return RedisStore(self.settings.store, self.settings.prefix)
-
     def _wait(self, seconds: float) -> None:
         self.waker.hurry()
         time.sleep(seconds)
@@ -104,14 +96,16 @@ class Engine:
         self.store.verify()
         self._verified = True
 
-    def decode(self, text: str) -> Any:
-        """The value behind stored text."""
+    def decode(self, text: str, is_call: bool = False) -> Any:
+        """The value behind stored text. A call has to be signed wherever Celery takes only signed messages."""
         if is_reference(text):
             text = self.transact(partial(values.read, text=text)).value
+        if is_call and self._signed_only and not text.startswith((codec.SIGNED, codec.UNAVAILABLE)):
+            raise ConfigError("This call is not signed, and accept_content is ['auth']. Set up security in its sender.")
         return codec.loads(text, codec.accepted_by(self.app) if text[0] == codec.OTHER_FORMAT else ())
 
     def call_of(self, task: Task) -> tuple[list[Any], dict[str, Any]]:
-        args, kwargs = self.decode(task.args)
+        args, kwargs = self.decode(task.args, is_call=True)
         return [self.decode(task.given), *args] if task.given else args, kwargs
 
     def _join_results(self, results: Sequence[str]) -> str:
@@ -150,6 +144,8 @@ class Engine:
                 written, reply = self._commit(tx)
             except (upkeep.Stuck, MissingPart) as error:
                 tries.raised(error)
+            except StoreRefused as error:
+                tries.refused(tx.written(), error)
             except StoreBusy:
                 if not wait or time.monotonic() > deadline:
                     raise
@@ -248,6 +244,15 @@ def reload_settings() -> None:
         old.leases.stop()
         old.store.close()
     old.transactions.close()
+
+
+def open_redis(settings: Settings) -> Store:
+    """It checks the URL now, and connects on first use."""
+    try:
+        from ..stores.redis import RedisStore
+    except ModuleNotFoundError as error:
+        raise ConfigError('A Redis store needs the package\'s extra: "celery-idem[redis]"') from error
+    return RedisStore(settings.store, settings.prefix)
 
 
 def _transactions(engine: Engine) -> Transactions:

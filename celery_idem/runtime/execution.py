@@ -1,17 +1,19 @@
 """One attempt at one job: calls the body, judges what came of it, and records that."""
 
 import asyncio
+import builtins
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from inspect import iscoroutine
 from time import monotonic
-from traceback import clear_frames
+from traceback import clear_frames, walk_tb
 from typing import Any
 
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry, SoftTimeLimitExceeded, TimeLimitExceeded
 from celery.utils.nodenames import gethostname
+from msgspec.structs import replace
 
-from ..errors import InProgress, OutcomeUnknown, Snooze
+from ..errors import InProgress, OutcomeUnknown, Snooze, StoreRefused, StoreUnavailable
 from ..machine import attempts, values
 from ..machine.attempts import Outcome
 from ..machine.transaction import Transaction
@@ -20,6 +22,7 @@ from ..model.retry import jitter
 from ..model.rows import SECOND, Lane, Phase
 from ..model.runs import Record, Task
 from ..model.specs import Failure, JobSpec
+from .background import log
 from .calls import TaskConfig, set_timing
 from .current import Calls, running
 from .engine import Done, Engine, joined
@@ -61,6 +64,28 @@ def judge(config: TaskConfig, job: Task, error: BaseException) -> Outcome:
         except Exception as broken:
             outcome.error = codec.dump_error(broken)
     return outcome
+
+
+def _free_frames(error: BaseException) -> None:
+    """A body's variables, and Celery's report of 300 kB, are in a cycle with its error that an idle child keeps."""
+    errors, seen = [error], {id(error)}
+    for each in errors:
+        clear_frames(each.__traceback__)
+        for frame, _ in walk_tb(each.__traceback__):
+            frame.f_locals  # noqa: B018  (Up to Python 3.12 this is a copy, which only reading it again empties.)
+        members = each.exceptions if isinstance(each, getattr(builtins, "BaseExceptionGroup", ())) else ()  # type: ignore[attr-defined]
+        for linked in (each.__cause__, each.__context__, vars(each).get("exc"), *members):
+            if isinstance(linked, BaseException) and id(linked) not in seen:
+                seen.add(id(linked))
+                errors.append(linked)
+
+
+def _without_values(outcome: Outcome, refusal: StoreRefused) -> Outcome:
+    if outcome.phase is Phase.SUCCEEDED:
+        return replace(outcome, result=codec.unavailable(refusal))
+    if outcome.error and not outcome.spec:
+        return replace(outcome, error=Failure(outcome.error.type, outcome.error.module, str(refusal)))
+    return Outcome(Phase.FAILED, error=Failure.of(StoreRefused, str(refusal)))
 
 
 class Execution:
@@ -139,8 +164,7 @@ class Execution:
             known = None if self.config.task.atomic else self.outcome  # An atomic body's has been rolled back.
             self.record(known or self._judge(cause))
         if traced.info:
-            # Celery's report of an error takes 300 kB, in a cycle with the frames that only a full collection frees.
-            clear_frames(traced.info.retval.__traceback__)
+            _free_frames(traced.info.retval)
             del traced
 
     def traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -249,7 +273,18 @@ class Execution:
         return value
 
     def record(self, outcome: Outcome) -> None:
-        self.engine.patiently(lambda: self._commit(outcome, self._then))
+        self.engine.patiently(partial(self._commit_what_fits, outcome))
+
+    def _commit_what_fits(self, outcome: Outcome) -> Done[bool]:
+        """The body has run, so its end is recorded even if the store refuses its result or the text of its error."""
+        try:
+            return self._commit(outcome, self._then)
+        except StoreRefused as refusal:
+            log.error("Recording less of the outcome of %s: %s", self.job, refusal)
+            try:
+                return self._commit(_without_values(outcome, refusal), self._then)
+            except StoreRefused as error:  # Letting go of the lease would run the body again.
+                raise StoreUnavailable(str(error)) from error
 
     def _commit(self, outcome: Outcome, then: Callable[[Transaction], None] | None) -> Done[bool]:
         outcome.took, outcome.worker = round(self.took * SECOND), self.worker

@@ -6,7 +6,7 @@ from contextlib import suppress
 from time import monotonic
 from weakref import WeakValueDictionary
 
-from ..errors import StoreUnavailable
+from ..errors import StoreRefused, StoreUnavailable
 from ..model.keys import nonce
 from ..model.rows import SECOND
 from ..stores import Store
@@ -64,7 +64,7 @@ class Leases(Background):
         tokens = [lease.token for lease in old if not lease.child or is_alive(lease.child)]
         try:
             if tokens:
-                self._store.renew(tokens, self.until())
+                self._renew(tokens)
         except StoreUnavailable as error:
             if not self._failing:
                 log.warning("Cannot renew leases, and will keep trying: %s", error)
@@ -73,6 +73,16 @@ class Leases(Background):
             return RETRY
         self._failing = False
         return self._seconds / 4
+
+    def _renew(self, tokens: list[str]) -> None:
+        try:
+            self._store.renew(tokens, self.until())
+        except StoreRefused as error:
+            if len(tokens) == 1:
+                log.error("The store refuses to renew a lease: %s", error)
+                return
+            for token in tokens:  # One that the store refuses must not cost the others theirs.
+                self._renew([token])
 
 
 def is_alive(child: int | None) -> bool:

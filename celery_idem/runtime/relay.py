@@ -35,7 +35,7 @@ def _as_task(work: Callable[[], None]) -> None:
 def send_on(engine: Engine, relay: Relay, events: Events | None, is_eager: bool) -> None:
     try:
         member = load_member(engine.store.parts(relay.id, [single.SLOT])[single.SLOT].data)
-        request = Context(engine.decode(relay.request), is_eager=is_eager)
+        request = Context(engine.decode(relay.request, is_call=True), is_eager=is_eager)
         request.delivery_info = {"is_eager": is_eager, "priority": Lane.parse(relay.lane).options.get("priority")}
         if events:
             events.received(request.id, Kind.RELAY.task, (request.task, member.run), {}, vars(request))

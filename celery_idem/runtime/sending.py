@@ -9,10 +9,11 @@ from typing import NamedTuple
 import msgspec
 from celery.exceptions import SoftTimeLimitExceeded
 
-from ..errors import ConfigError, DamagedRecord, IdemError, InProgress, StoreBusy, StoreUnavailable
+from ..errors import ConfigError, DamagedRecord, IdemError, InProgress, StoreBusy, StoreRefused, StoreUnavailable
 from ..machine import batch, submit
 from ..machine.batch import Feed
 from ..machine.transaction import Transaction
+from ..model import codec
 from ..model.keys import as_id, digest, new_id
 from ..model.rows import Lane
 from ..model.specs import Failure, JobSpec, Kind
@@ -164,11 +165,32 @@ class Delivery:
         except (StoreUnavailable, InProgress, ConfigError):
             raise
         except IdemError as error:
+            if isinstance(error, StoreRefused) and entry.specs:
+                self._submit_apart(entry.specs)
+                return
             # The sender cannot be told any more. The failed job holds the entry's members, or else its text.
             entry = _refused(text, error, entry.feed.adds if entry.feed else ())
             ids = self._engine.transact(partial(_apply, entry=entry), wait=False).value
         self.sent += ids
         run_here(ids)
+
+    def _submit_apart(self, specs: Sequence[JobSpec]) -> None:
+        """One call that the store refuses becomes a failed job, and takes none of the others with it."""
+        for spec in specs:
+            try:
+                done = self._engine.transact(partial(_apply, entry=Entry(specs=(spec,))), wait=False)
+            except StoreRefused as error:
+                entry = Entry(specs=(_without_values(spec, error),))
+                done = self._engine.transact(partial(_apply, entry=entry), wait=False)
+            self.sent += done.value
+            run_here(done.value)
+
+
+def _without_values(spec: JobSpec, refusal: StoreRefused) -> JobSpec:
+    """A job that fails at once in place of this one. Its key is its own, so the call can be sent again."""
+    lane = spec.steps[0].lane if spec.kind is Kind.RELAY else spec.lane
+    key, error = digest("refused", spec.id, spec.key), Failure.of(StoreRefused, str(refusal))
+    return JobSpec(id=spec.id, key=key, lane=lane, args=codec.unavailable(refusal), parent=spec.parent, error=error)
 
 
 def _read(text: str) -> Entry:

@@ -1,16 +1,17 @@
 """What one decision learns from its failed tries, for the next."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from celery.exceptions import NotRegistered, SoftTimeLimitExceeded
 from msgspec.structs import replace
 
+from ..errors import StoreRefused
 from ..machine.transaction import MissingPart, Snapshot, Transaction, World
 from ..machine.upkeep import Stuck
 from ..model import codec
 from ..model.retry import jitter
 from ..model.rows import Row
-from ..model.runs import Record, Run
+from ..model.runs import Flow, Record, Run
 from ..model.specs import Failure
 from .background import log
 
@@ -39,6 +40,15 @@ class Tries:
             self.stuck[error.record.id] = _reason(error)
         else:
             raise error
+
+    def refused(self, written: Sequence[Record], error: StoreRefused) -> None:
+        """Go on without advancing a flow, since that may be what the store refuses. Otherwise name the tasks."""
+        for record in written:
+            if isinstance(record, Flow) and record.version and record.id not in self.stuck:
+                self.stuck[record.id] = Failure.of(StoreRefused, f"{record} cannot go on. {error}")
+                return
+        tasks = sorted({record.task for record in written if isinstance(record, Run)})
+        raise StoreRefused(f"{', '.join(tasks) or 'A change'} cannot be stored. {error}") from error
 
     def conflicted(self, rows: Mapping[str, Row | None]) -> float:
         """Returns the seconds to pause for. Rows are not kept through a pause, as they would be stale again."""

@@ -110,7 +110,10 @@ class Wakeups(Struct, array_like=True):
 
 
 class Store(ABC):
-    """Any method may raise StoreUnavailable, and may have been applied all the same."""
+    """Any method may raise StoreUnavailable, and may have been applied all the same.
+
+    StoreRefused means that the store is there, and that sending the same request again would not help.
+    """
 
     resends = 0  # Grows whenever a request was sent again, so that a caller knows it may have missed a reply.
 
@@ -162,6 +165,13 @@ class Store(ABC):
 
     def verify(self) -> None:  # noqa: B027
         """Raise ConfigError if this server could lose rows."""
+
+    def warnings(self) -> list[str]:
+        """What an operator should change about the server, though the store works on it."""
+        return []
+
+    def repair(self, now: int, until: int) -> None:  # noqa: B027
+        """Do a bounded step of mending what a crash has torn. A lost `due` becomes `now`, or for a lease `until`."""
 
     def close(self) -> None:  # noqa: B027
         """Drop idle connections. The store stays usable."""

@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from celery_idem import Batch, chain, find_jobs, group
 
+from ..chaos.services import Redis
 from ..support import incident, ledger, servers
 from ..support.incident import charge, log_in, wire
 from ..support.tasks import add, broken, echo
@@ -216,3 +217,12 @@ def test_pages_show_jobs_flows_and_batches_as_text_and_their_buttons_work(local,
     page.goto("./")
     admin.server.kill()
     expect(page.locator("#stale")).to_be_visible()
+
+
+@pytest.mark.stores("redis")
+def test_it_says_when_redis_keeps_no_log(site, browser):
+    with Redis() as server:
+        site.configure({"store": server.url})
+        page = Admin(site, browser).log_in("operator")
+        page.goto("./")
+        expect(page.locator(".notice.RETRY")).to_contain_text("keeps no append-only log")

@@ -37,7 +37,7 @@ assert echo.delay("master").duplicate and not Engine.of(app).store.resends
 """
 
 
-@pytest.mark.stores("postgres", "mariadb")
+@pytest.mark.stores("redis", "postgres", "mariadb")
 def test_children_of_a_fork_that_ran_no_hooks_share_nothing_with_the_master(site):
     site.configure({"lease": 60})
     master = site.python(MASTER)

@@ -1,5 +1,6 @@
 """The Redis store. Its keys are described in layout.lua."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -10,12 +11,20 @@ from typing import Any
 from hiredis import pack_command
 from msgspec.msgpack import encode
 from redis import RedisCluster
-from redis.exceptions import NoScriptError, RedisClusterException, RedisError, TimeoutError
+from redis.exceptions import (
+    ConnectionError,
+    NoPermissionError,
+    NoScriptError,
+    RedisClusterException,
+    RedisError,
+    ResponseError,
+    TimeoutError,
+)
 
-from ...errors import ConfigError, StoreUnavailable
+from ...errors import ConfigError, StoreRefused, StoreUnavailable
 from ...model.rows import ZERO, Counts, Row
 from .. import Change, Part, Reply, Store, Wakeups
-from .client import connect
+from .client import connect, parse
 
 
 def _script(name: str) -> tuple[str, str]:
@@ -24,10 +33,18 @@ def _script(name: str) -> tuple[str, str]:
 
 
 _COMMIT, _RENEW, _WAKEUPS, _QUERIES = map(_script, ("commit", "renew", "wakeups", "queries"))
+_REPAIR = _script("repair")
+NO_LOG = (
+    "The Redis store keeps no append-only log, so a restart loses the latest jobs and forgets that others have run. "
+    "Set appendonly yes."
+)
+LARGE = 2**20  # No server can be set to take less than this in one request.
+log = logging.getLogger("celery_idem")
 
 
 class RedisStore(Store):
     def __init__(self, url: str, prefix: str) -> None:
+        parse(url)
         self._url = url
         # Neither key exists. Naming two makes a Cluster refuse while the slot is split between nodes, instead of
         # running the script on half of it.
@@ -73,6 +90,9 @@ class RedisStore(Store):
                 self.close()
                 return request(*args)
         except (RedisError, RedisClusterException) as error:
+            # Most of Redis's errors pass, as when it is full, loading or a replica. These two never do.
+            if "WRONGTYPE" in str(error) or "Protocol error: invalid bulk length" in str(error):
+                raise StoreRefused(f"The Redis store refuses it: {error}") from error
             raise StoreUnavailable(f"The Redis store is not available: {error}") from error
 
     def _evaluate(self, script: tuple[str, str], packed: bytes) -> Any:
@@ -84,8 +104,22 @@ class RedisStore(Store):
     def _run(self, script: tuple[str, str], *args: Any) -> Any:
         return self._ask(self._evaluate, script, encode(args))
 
+    def _send_commit(self, packed: bytes) -> Any:
+        """Redis hangs up on a request that is too long, which looks like an outage but for its answers in between."""
+        for _ in range(3):
+            try:
+                return self._ask(self._evaluate, _COMMIT, packed)
+            except StoreUnavailable as error:
+                if len(packed) < LARGE or not isinstance(error.__cause__, ConnectionError):
+                    raise
+            self.time()
+        raise StoreRefused(
+            f"The Redis store hangs up on its {len(packed):,} bytes. "
+            "Raise proto-max-bulk-len and client-query-buffer-limit."
+        )
+
     def commit(self, change: Change) -> Reply:
-        applied, *rest = self._ask(self._evaluate, _COMMIT, encode(change))
+        applied, *rest = self._send_commit(encode(change))
         if not applied:
             return Reply(conflicts={text.partition(b"\n")[0].decode(): _row(text) for text in rest})
         return Reply(drained=[id.decode() for id in rest[1:]], claimed=_row(rest[0]))
@@ -125,13 +159,33 @@ class RedisStore(Store):
         return _parts(owner, self._run(_QUERIES, "tagged", owner, tag, after, limit))
 
     def verify(self) -> None:
-        info = self._ask(lambda: self._client.info("memory"))
-        for node in [info] if "maxmemory" in info else info.values():
-            if node["maxmemory"] and node["maxmemory_policy"].startswith("allkeys"):
+        for node in self._info("memory"):
+            if node.get("maxmemory") and node.get("maxmemory_policy", "").startswith("allkeys"):
                 raise ConfigError(
                     f"The Redis store has maxmemory-policy {node['maxmemory_policy']}, so it may evict keys and "
                     "run jobs twice. Set maxmemory-policy to noeviction, or use another server."
                 )
+
+    def warnings(self) -> list[str]:
+        return [NO_LOG] if any(node.get("aof_enabled") == 0 for node in self._info("persistence")) else []
+
+    def _info(self, section: str) -> list[dict[str, Any]]:
+        """For each node. Managed services leave fields out, or forbid the command."""
+
+        def ask() -> Any:
+            try:
+                return self._client.info(section)
+            except ResponseError as error:
+                if isinstance(error, NoPermissionError) or "unknown command" in str(error).lower():
+                    return {}
+                raise
+
+        info = self._ask(ask)
+        return list(info.values()) if all(isinstance(node, dict) for node in info.values()) else [info]
+
+    def repair(self, now: int, until: int) -> None:
+        if mended := self._run(_REPAIR, now, until):
+            log.warning("Put %d rows back into their index, which a torn Redis log had left them out of", mended)
 
     def close(self) -> None:
         if self._pid == os.getpid() and not isinstance(self._client, RedisCluster):

@@ -65,8 +65,9 @@ for _, write in ipairs(writes) do
     call('DEL', P .. id)
   else
     index, started = index_of(index), started == 0 and '' or string.format('%d', started)
-    call('SET', P .. id, join(version, index, token, (plus(old_counts, add)), key, started, data))
+    -- The new entry first and the old one last: a torn log then leaves one too many, which readers drop.
     if due ~= KEEP_DUE then call('ZADD', P .. 's:' .. index, string.format('%d', due), id) end
+    call('SET', P .. id, join(version, index, token, (plus(old_counts, add)), key, started, data))
     if key ~= '' and key ~= old_key then
       local hash, field = bucket(key)
       call('HSET', hash, field, id)
@@ -126,18 +127,23 @@ end
 if claim and call('EXISTS', P .. claim[5]) == 0 then
   local index, to, token, due, _, now = unpack(claim)
   -- Not ZPOPMIN. After a crash, Redis can replay a torn script beside its repeat, and would pop another job.
-  local lane = P .. 's:' .. short(index)
-  local id = call('ZRANGE', lane, '0', '0')[1]
-  if id then call('ZREM', lane, id) end
-  local row = id and call('GET', P .. id)
-  if row then
-    local _, _, _, row_counts, key, started, at = split(row)
-    local data = string.sub(row, at)
-    due, started = string.format('%d', due), started == '' and string.format('%d', now) or started
-    call('SET', P .. id, join(version, index_of(to), token, row_counts, key, started, data))
-    call('SADD', P .. 't:' .. token, id)
-    call('ZADD', P .. 's:' .. index_of(to), due, id)
-    reply[2] = id .. '\n' .. due .. '\n' .. join(version, to, token, row_counts, key, started, data)
+  index = short(index)
+  local lane = P .. 's:' .. index
+  for _ = 1, 100 do
+    local id = call('ZRANGE', lane, '0', '0')[1]
+    if not id then break end
+    local row = call('GET', P .. id)
+    local _, own_index, _, row_counts, key, started, at = split(row or '')
+    if row and (own_index == index or own_index == '') then
+      local data = string.sub(row, at)
+      due, started = string.format('%d', due), started == '' and string.format('%d', now) or started
+      call('ZADD', P .. 's:' .. index_of(to), due, id)
+      call('SADD', P .. 't:' .. token, id)
+      call('SET', P .. id, join(version, index_of(to), token, row_counts, key, started, data))
+      reply[2] = id .. '\n' .. due .. '\n' .. join(version, to, token, row_counts, key, started, data)
+    end
+    call('ZREM', lane, id)
+    if reply[2] ~= '' then break end
   end
 end
 return reply

@@ -9,6 +9,7 @@
 --   p:OWNER:TAG    zset    name by position
 --   p:OWNER:       set     the tags in use
 --   w:INDEX        hash    sent, seen, touched, pace
+--   repair         hash    start: the server's start after which every row was checked; and how far a check has come
 --
 -- A row is a string, since a hash would triple its size. INDEX is a short digest of an index's name. BUCKET is the
 -- start of a key: Redis packs small hashes, which halves what a key costs.
@@ -38,6 +39,12 @@ local function join(version, index, token, counts, key, started, data)
   return version .. '\n' .. index .. '\n' .. token .. '\n' .. counts .. '\n' .. key .. '\n' .. started .. '\n' .. data
 end
 
+-- Tells one start of the server from the next. Where INFO is forbidden, each day counts as one.
+local function server_start()
+  local info = redis.pcall('INFO', 'server')
+  return type(info) == 'string' and string.match(info, 'run_id:(%x+)') or tostring(math.floor(call('TIME')[1] / 86400))
+end
+
 -- Appends a row to a reply with its id and due time in front, or its id alone if there is none. The caller may know
 -- its `index` or `key`, which a damaged row does not.
 local names = {}
@@ -48,6 +55,10 @@ local function reply_row(reply, id, index, key)
     return reply
   end
   local version, own_index, token, counts, own_key, started, at = split(row)
+  if index and own_index ~= '' and own_index ~= index then -- A torn log has left this entry behind; see repair.lua.
+    call('ZREM', P .. 's:' .. index, id)
+    return reply
+  end
   -- A foreign value becomes a row in the index where it was found, so that it can be set aside.
   if index and own_index == '' then call('SET', P .. id, join(version, index, '', '', '', '', row)) end
   index = index or own_index

@@ -25,13 +25,26 @@ function queries.held(token)
   return queries.read(call('SMEMBERS', P .. 't:' .. token))
 end
 
+local repaired
+local function is_repaired()
+  if repaired == nil then
+    local start = call('HGET', P .. 'repair', 'start')
+    repaired = not start or start == server_start()
+  end
+  return repaired
+end
+
 function queries.indexes()
   local reply = {}
   local all = call('HGETALL', P .. 'indexes')
   for i = 1, #all, 2 do
     local index, name = all[i], all[i + 1]
     local due = call('ZRANGE', P .. 's:' .. index, 0, 0, 'WITHSCORES')[2]
-    if due then reply[#reply + 1] = {name, tonumber(due)} else call('HDEL', P .. 'indexes', index) end
+    if due then
+      reply[#reply + 1] = {name, tonumber(due)}
+    elseif is_repaired() then -- Until then a row may lie outside this index, and its name is nowhere else.
+      call('HDEL', P .. 'indexes', index)
+    end
   end
   return reply
 end

@@ -1,8 +1,11 @@
 -- Arguments: tokens, until.
 call('DEL', P) -- Lets the script write on a full server; see commit.lua.
+call('ZADD', P, 'XX', 0, '') -- Changes nothing, but fails for a user who could renew no lease.
 for _, token in ipairs(args[1]) do
   for _, id in ipairs(call('SMEMBERS', P .. 't:' .. token)) do
-    local _, index = split(call('GET', P .. id) or '')
-    call('ZADD', P .. 's:' .. index, 'XX', 'GT', args[2], id)
+    local _, index, holder = split(call('GET', P .. id) or '')
+    -- Not ZADD GT, which Redis 6.0 lacks.
+    local due = holder == token and tonumber(call('ZSCORE', P .. 's:' .. index, id))
+    if due and due < args[2] then call('ZADD', P .. 's:' .. index, string.format('%d', args[2]), id) end
   end
 end

@@ -20,6 +20,8 @@ def retry(tx: Transaction, run: Run) -> bool:
         chains = _chains_that_went_back(tx, run)
         if chains and run.unknown:
             run.error = Failure.of(FlowError, f"{run} runs again once its chain has repeated the steps before it")
+        if chains and run.phase is Phase.CANCELLED:  # Its chain may come back to it through a new nested flow.
+            run.frees_key = True
         for each in chains or [run]:
             lifecycle.revive(tx, each, force=True)
             if not interests.is_wanted(tx, each):
@@ -74,6 +76,9 @@ def resolve(tx: Transaction, run: Run, result: str) -> bool:
         run = lifecycle.become(tx, run, Task)
     elif isinstance(run, Batch):
         run.closed = True
+    elif isinstance(run, Task):  # Its flows go on, and must not wait for a batch that its body will never close.
+        lifecycle.let_go_of_batches(tx, run)
+        run.batches = tuple(id for id in run.batches if (batch := tx.peek(id, Batch)) and batch.closed)
     outcomes.reopen(tx, run)
     lifecycle.succeed(tx, run, values.store(tx, run, "result", result))
     return True

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -141,7 +142,21 @@ def ancestors(tx: Transaction, run: Run, open_only: bool = False) -> Iterator[Ru
 
 def is_orphan(tx: Transaction, run: Run) -> bool:
     """Only flows that are gone have asked for it. The steps before it may have been undone."""
-    return all(not above.sent and any(each(tx, above)) for above in (run, *ancestors(tx, run)))
+    return all(_is_only_a_member(tx, above) for above in (run, *ancestors(tx, run)))
+
+
+def is_left_behind(tx: Transaction, run: Run) -> bool:
+    """As `is_orphan`, where a chain that has given up the steps before this one counts as gone too."""
+
+    def above(below: Run) -> Iterable[Run | None]:
+        return (flow for i in each(tx, below) if (flow := flow_of(tx, i)) and not went_back(flow, i))
+
+    runs = chain([run], _reachable(run, above))
+    return all(_is_only_a_member(tx, one) and not (isinstance(one, Task) and one.undoes) for one in runs)
+
+
+def _is_only_a_member(tx: Transaction, run: Run) -> bool:
+    return not run.sent and any(each(tx, run))
 
 
 def refuse_cycle(tx: Transaction, waiting: Run, awaited: Run) -> None:

@@ -55,7 +55,9 @@ def send(tx: Transaction, flow: Run, slot: str, position: int, spec: JobSpec, be
 def _still_counts(run: Run, before: Member) -> bool:
     if run.phase is Phase.SUCCEEDED:
         return not (isinstance(run, Task) and run.undo) and (run.ttl != 0 or before.state == SUCCESS)
-    return bool(before.batch_wait) or (run.phase in (Phase.FAILED, Phase.CANCELLED) and not run.superseded)
+    if before.batch_wait:
+        return run.phase is not Phase.FORGOTTEN
+    return run.phase in (Phase.FAILED, Phase.CANCELLED) and not run.superseded
 
 
 def send_again(tx: Transaction, flow: Run, interest: Interest, id: str) -> None:
@@ -87,6 +89,8 @@ def wait_for(tx: Transaction, flow: Run, interest: Interest, spec: JobSpec | Non
         raise
     except (KeyConflict, Deadlock, DamagedRecord) as error:
         task = Lane.parse(spec.lane).task if spec else ""
+        if run:
+            interests.withdraw(tx, run, flow.id, interest.slot)
         outcomes.mark_refused(tx, interest, error, Member(run=run.id if run else "", task=task))
         return None
     outcomes.join(tx, run, interest)

@@ -9,7 +9,7 @@ from ..errors import DamagedRecord, KeyConflict
 from ..model.housekeeping import Alias
 from ..model.keys import digest
 from ..model.rows import FOREVER, SECOND, Counts, Phase
-from ..model.runs import Damaged, Flow, Record, Run, Task
+from ..model.runs import Damaged, Flow, Mode, Record, Run, Task
 from ..model.specs import Failure, JobSpec, Kind
 from . import lifecycle, outcomes, steps
 from .schedule import due_time, expiry_time, schedule
@@ -86,6 +86,8 @@ def submit(tx: Transaction, spec: JobSpec, force: bool = False) -> tuple[Run, bo
         _apply(tx, action, run, spec, force)
     else:
         run = lifecycle.create(tx, spec)
+        if force and run.has_members:  # A nested flow is new when the result before it is, as after an undo.
+            run.mode = Mode.RETRY
         lifecycle.start(tx, run, spec)
     if run.after and (step := tx.get(run.after, Task)) and step.being_undone:
         _hasten_undo(tx, step)

@@ -25,7 +25,7 @@ def withdraw(tx: Transaction, chain: Chain, position: int, step: Member) -> bool
     wanted = run and not run.undo and interests.is_wanted(tx, run, but=chain.id)
     undo = "" if wanted else _send(tx, chain, position, step, run)
     own = Interest(flow=chain.id, slot=str(position), position=position, state=SUCCESS)
-    outcomes.mark(tx, own, replace(step, withdrawn=True, undo=undo))
+    outcomes.mark(tx, own, replace(step, withdrawn=True, undo=undo, batch_wait=""))
     return True
 
 

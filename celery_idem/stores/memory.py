@@ -22,7 +22,8 @@ class MemoryStore(Store):
 
     def commit(self, change: Change) -> Reply:
         with self._lock:
-            if stale := change.conflicts(self._rows, self.holders([write.key for write in change.writes])):
+            holders = [self._keys[write.key] for write in change.writes if write.key in self._keys]
+            if stale := change.conflicts(self._rows, holders):
                 return Reply(conflicts=stale)
             for write in change.writes:
                 self._write(write, change.version)

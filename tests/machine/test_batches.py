@@ -18,6 +18,7 @@ from celery_idem import (
     RetryPolicy,
     chain,
     current_job,
+    find_jobs,
     group,
     idempotent_task,
 )
@@ -434,3 +435,32 @@ def test_delay_many_refuses_a_link_instead_of_dropping_it(local, option):
     with pytest.raises(TypeError, match=option):
         echo.delay_many([(1,)], **{option: callback.s()})
     assert local.drain() == 0
+
+
+def test_a_chain_goes_on_from_a_resolved_step_that_left_its_batch_open(local):
+    def fill():
+        with Batch() as batch:
+            batch.add(echo.s(1))
+            raise ValueError("halfway")
+
+    bodies["fill"] = fill
+    flow = chain(perform.si("fill"), echo.s()).delay()
+    local.drain()
+    next(flow.members()).resolve("by hand")
+    local.drain()
+    assert flow.get() == "by hand"
+
+
+def test_a_retried_chain_waits_anew_for_batches_once_its_wait_was_forgotten(local):
+    def fill():
+        with Batch() as batch:
+            batch.add(broken.s("row"))
+
+    bodies["fill"] = fill
+    flow = chain(perform.si("fill"), echo.si("done")).delay()
+    local.drain()
+    assert find_jobs(task="celery_idem.batch_wait").forget() == 1
+    ledger.set_flag("mended")
+    flow.retry()
+    local.drain()
+    assert (flow.get(), ledger.values("broken")) == ("done", ["row", "row"])

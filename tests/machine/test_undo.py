@@ -459,3 +459,47 @@ def test_the_batch_for_an_undone_result_is_not_left_to_be_retried(site, local):
     local.drain()
     assert (job.state, find_jobs(state="FAILURE").count()) == ("SUCCESS", 0)
     assert_empties(site, local)
+
+
+@local_stores
+@pytest.mark.parametrize("mend", ["resolve", "send"])
+def test_a_nested_chain_does_not_ship_what_the_chain_round_it_has_refunded(site, local, mend):
+    job = chain(paid(1), chain(broken.si("pack"), ship.si(1))).delay()
+    local.drain()
+    set_flag("mended")
+    next(iter(find_jobs(task=broken))).resolve() if mend == "resolve" else broken.delay("pack")
+    local.drain()
+    assert (effects(1), job.state) == (["charge", "refund"], "FAILURE")
+    job.retry()
+    local.drain()
+    assert (effects(1), job.state) == (["charge", "refund", "charge", "ship"], "SUCCESS")
+    assert_empties(site, local)
+
+
+@local_stores
+def test_an_undone_step_that_opened_a_batch_runs_again(site, local):
+    @site.app.task(base=IdempotentTask, shared=False)
+    def reserve_all():
+        ledger.note("reserve all")
+        with Batch() as batch:
+            batch.add(callback.si(len(ledger.read("reserve all"))))
+
+    job = chain(step(reserve_all.si(), undo=callback.si("release all")), broken.si("ship")).delay()
+    local.drain()
+    set_flag("mended")
+    job.retry()
+    local.drain()
+    assert (ledger.values("callback"), job.state) == ([1, "release all", 2], "SUCCESS")
+
+
+@local_stores
+@pytest.mark.parametrize("retried", ["the chain", "the step"])
+def test_a_retry_reaches_a_revoked_step_through_the_flow_for_a_new_charge(local, retried):
+    revoked = ship.delay(1)
+    revoked.revoke()
+    nest = group if retried == "the chain" else chain
+    job = chain(paid(1), nest(callback.s(), ship.si(1))).delay()
+    local.drain()
+    (job if retried == "the chain" else revoked).retry()
+    local.drain()
+    assert (effects(1), job.state) == (["charge", "refund", "charge", "ship"], "SUCCESS")

@@ -1,0 +1,1 @@
+"""Generated programs: `language` says what one is, `generator` draws it, `player` runs it, and `books` judge it."""

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ import psutil
 import redis
 from django.db.utils import ConnectionHandler
 
-from tests.chaos.services import Redis
+from tests.chaos.services import HOST, Redis, Server
 from tests.support import servers
 
 ROOT = Path(__file__).parent.parent.parent
@@ -40,11 +41,34 @@ def own_database(server, name):
         connection.close()
 
 
-class Rig(ExitStack):
-    """One system on one store, with servers' data of its own. The systems are in systems.py."""
+class Delay(Server):
+    """Adds milliseconds to each round trip to a server."""
 
-    def __init__(self, system, store, broker="redis", pool="prefork", slots=2, workers=1, database=None):
+    def __init__(self, host, port, milliseconds):
+        self.arguments = host, port, milliseconds
+
+    def prepare(self):
+        (self.folder / "trips").write_bytes(bytes(8))
+        return [sys.executable, Path(__file__).with_name("delay.py"), self.port, *self.arguments, "trips"]
+
+    def answers(self):
+        socket.create_connection((HOST, self.port)).close()
+        return True
+
+    @property
+    def trips(self):
+        return int.from_bytes((self.folder / "trips").read_bytes(), sys.byteorder)
+
+
+class Rig(ExitStack):
+    """One system on one store, with servers' data of its own. The systems are in systems.py.
+
+    With a `delay`, the workers are that many milliseconds from the store and from a Redis broker.
+    """
+
+    def __init__(self, system, store, broker="redis", pool="prefork", slots=2, workers=1, database=None, delay=0):
         super().__init__()
+        self._delay, self.delays = delay, {}
         self.system, self.store = system, store
         self.setup = {"system": system, "store": store, "broker": broker, "pool": pool, "slots": slots}
         self._workers, self._database = workers, database or (store if store != "redis" else None)
@@ -65,9 +89,8 @@ class Rig(ExitStack):
         with open(self.folder / "effects", "wb") as effects:
             effects.truncate(2**26)
         # Without persistence, which is Redis at its fastest for every system alike.
-        self.setup.update(
-            redis=self.enter_context(Redis()).url.removesuffix("/0"), folder=str(self.folder), database=None
-        )
+        server = self.enter_context(Redis())
+        self.setup.update(redis=server.url.removesuffix("/0"), folder=str(self.folder), database=None)
         self.setup["rabbitmq"] = servers.URLS["rabbitmq"]
         if self._database:
             self.setup["database"] = self.enter_context(own_database(self._database, self.folder.name))
@@ -82,12 +105,27 @@ class Rig(ExitStack):
             worker = ["-m", "celery", "-A", "benchmarks.rig.systems", "worker", "--without-mingle", "--without-gossip"]
             worker += ["-P", self.setup["pool"], "-c", str(self.setup["slots"])]
             commands = [[*worker, "-n", f"w{number}@{self.folder.name}"] for number in range(self._workers)]
-        self.workers = [self._python(*command, stdout=subprocess.DEVNULL) for command in commands]
+        far = self._far_from(server) if self._delay else {}
+        self.workers = [self._python(*command, setup=far, stdout=subprocess.DEVNULL) for command in commands]
         if self.workers:
-            self.ask("single", 200)
+            self.ask("single", 20 if self._delay else 200)
 
-    def _python(self, *args, **options):
-        env = {**os.environ, "BENCH": json.dumps(self.setup), "C_FORCE_ROOT": "1", "dramatiq_queue_prefetch": "64"}
+    def _far_from(self, redis):
+        database = self.setup["database"]
+        store = (database["HOST"], database["PORT"]) if database else (HOST, redis.port)
+        for name, address in {"broker": (HOST, redis.port), "store": store}.items():
+            self.delays[name] = self.enter_context(Delay(*address, self._delay))
+        broker, store = (delay.port for delay in self.delays.values())
+        far = (
+            {"database": {**database, "HOST": HOST, "PORT": store}}
+            if database
+            else {"redis": f"redis://{HOST}:{store}"}
+        )
+        return {**far, "redis_broker": f"redis://{HOST}:{broker}"}
+
+    def _python(self, *args, setup=(), **options):
+        setup = json.dumps({**self.setup, **dict(setup)})
+        env = {**os.environ, "BENCH": setup, "C_FORCE_ROOT": "1", "dramatiq_queue_prefetch": "64"}
         if self._database:
             env["DJANGO_SETTINGS_MODULE"] = "benchmarks.rig.settings"
         with open(self.folder / "log", "ab") as log:

@@ -194,6 +194,66 @@ def latency(count):
     return median(latencies(count))
 
 
+def ran(count):
+    """How many of the latest jobs have had their effect."""
+    runs = s.runs[used - count : used]
+    assert max(runs) <= 1, "a job ran twice"
+    return runs.count(1)
+
+
+def backlog(count, task, seconds):
+    if SYSTEM == "idem" and task != "plain":
+        getattr(s, task).delay_many((number, seconds) for number in numbers(count))
+    else:
+        for number in numbers(count):
+            getattr(s, task).apply_async((number, seconds)).backend = None  # Nobody waits for the result.
+
+
+def abandon(task, seconds):
+    """Leave the rest of a backlog where it is, and let the workers come to rest."""
+    getattr(s, task).pause()
+    sleep(seconds + 0.2)
+    with s.app.connection() as connection:
+        while connection.default_channel.queue_declare(s.QUEUES[0]).message_count:
+            sleep(0.05)
+
+
+def busy_queue(slots, seconds):
+    """The median waits of short jobs and of plain tasks, on a queue that plain tasks keep a second behind."""
+    length, bulk, pairs, end = 0.1, [], [], monotonic() + seconds
+    while monotonic() < end:
+        bulk = [number for number in bulk if not s.runs[number]]
+        for number in numbers(round(slots / length) - len(bulk)):
+            bulk.append(number)
+            s.plain.delay(number, length)
+        pairs.append((monotonic(), numbers(2)))
+        s.job.delay(pairs[-1][1][0], 0.01)
+        s.plain.delay(pairs[-1][1][1], 0.01)
+        sleep(0.02)
+    last_effect(range(pairs[0][1].start, used))
+    return [median(s.times[jobs[kind]] - sent for sent, jobs in pairs[len(pairs) // 2 :]) for kind in (0, 1)]
+
+
+def plain_behind(count):
+    """The longest that a plain task waits while a backlog of jobs is being run."""
+    backlog(count, "other", 0)
+    longest = max(latencies(10, "plain", pause=0.1))
+    abandon("other", 0)
+    return longest
+
+
+def share(slots, seconds):
+    """The part of the slots' time that jobs get, while both they and plain tasks have a backlog."""
+    length, first = 0.05, used
+    count = round(slots * (seconds + 1) / length)
+    backlog(count, "job", length)
+    backlog(count, "plain", length)
+    began = monotonic() + 1
+    sleep(seconds + 1)
+    jobs, plain = (sum(at > began for at in s.times[start : start + count]) for start in (first, first + count))
+    return jobs / (jobs + plain)
+
+
 def waiting(task):
     from celery_idem import find_jobs
 

@@ -63,7 +63,8 @@ def celery():
     from celery import Celery
     from kombu import Queue
 
-    app = Celery("bench", broker=SETUP["rabbitmq"] if SETUP["broker"] == "rabbitmq" else REDIS)
+    broker = SETUP["rabbitmq"] if SETUP["broker"] == "rabbitmq" else SETUP.get("redis_broker", REDIS)
+    app = Celery("bench", broker=broker)
     queues = [f"{Path(SETUP['folder']).name}.{name}" for name in ("default", "critical", "low")]
     app.conf.task_queues = [Queue(name, routing_key=name) for name in queues]
     app.conf.task_default_queue = queues[0]
@@ -125,4 +126,7 @@ else:
         from celery_idem import Limit
 
         limited = task("limited", limit=Limit(rate="1/h"))
+        loose = task("loose", limit=Limit(concurrency=10_000))
+        tight = task("tight", limit=Limit(concurrency=max(1, SETUP["slots"] // 2)))
+        plain = app.task(effect, name="plain", shared=False, ignore_result=True)
         atomic = task("atomic", atomic=SETUP["store"] != "redis")

@@ -21,6 +21,7 @@ from ..machine import upkeep, values
 from ..machine.transaction import MissingPart, Transaction, World
 from ..model import codec
 from ..model.codec import is_reference
+from ..model.housekeeping import TURN, SweepTurn
 from ..model.records import load, load_run
 from ..model.retry import jitter
 from ..model.rows import SECOND, WAITING, Phase
@@ -67,7 +68,7 @@ class Engine:
         self.transactions = _transactions(self)
         self.store = store or (self.transactions.open_store() if settings.store == "django" else open_redis(settings))
         self.clock = Clock(self.store)
-        self.leases = Leases(self.store, self.clock, settings.lease)
+        self.leases = Leases(self.store, self.clock, settings.lease, self._ask_for_grace)
         self.waker = Waker(app, self.store, self.clock, settings.lease, partial(self.run_due, wait=False))
         self.configs = calls.TaskConfigs(app, settings)
         # The test fixture replaces these two: how `Job.get` waits, and a moment at which to crash.
@@ -87,6 +88,13 @@ class Engine:
                     state["idem_engine"] = Engine(app, Settings.parse(app.conf.get("idem")))
         engine: Engine = state["idem_engine"]
         return engine
+
+    def _ask_for_grace(self) -> None:
+        def decide(tx: Transaction) -> None:
+            turn = tx.get(TURN, SweepTurn) or tx.create_own(SweepTurn, TURN, Phase.FLAG)
+            turn.grace_until = self.leases.until()
+
+        self.transact(decide, wait=False)
 
     def _wait(self, seconds: float) -> None:
         self.waker.hurry()

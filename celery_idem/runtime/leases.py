@@ -33,8 +33,10 @@ class Lease:
 
 
 class Leases(Background):
-    def __init__(self, store: Store, clock: Clock, seconds: float) -> None:
-        self._store, self._clock, self._seconds = store, clock, seconds
+    """`ask_for_grace` keeps copies from starting while renewals fail for a lasting reason, such as a permission."""
+
+    def __init__(self, store: Store, clock: Clock, seconds: float, ask_for_grace: Callable[[], None]) -> None:
+        self._store, self._clock, self._seconds, self._ask_for_grace = store, clock, seconds, ask_for_grace
         super().__init__()
 
     def reset(self) -> None:
@@ -64,25 +66,19 @@ class Leases(Background):
         tokens = [lease.token for lease in old if not lease.child or is_alive(lease.child)]
         try:
             if tokens:
-                self._renew(tokens)
-        except StoreUnavailable as error:
+                self._store.renew(tokens, self.until())
+        except (StoreUnavailable, StoreRefused) as error:
             if not self._failing:
                 log.warning("Cannot renew leases, and will keep trying: %s", error)
+            else:
+                with suppress(StoreUnavailable):  # In an outage, the sweepers give the same grace afterwards.
+                    self._ask_for_grace()
+                    log.error("The store takes commits but no renewals, so no lease is taken back: %s", error)
             self._failing = True
             self._clock.doubt()
             return RETRY
         self._failing = False
         return self._seconds / 4
-
-    def _renew(self, tokens: list[str]) -> None:
-        try:
-            self._store.renew(tokens, self.until())
-        except StoreRefused as error:
-            if len(tokens) == 1:
-                log.error("The store refuses to renew a lease: %s", error)
-                return
-            for token in tokens:  # One that the store refuses must not cost the others theirs.
-                self._renew([token])
 
 
 def is_alive(child: int | None) -> bool:

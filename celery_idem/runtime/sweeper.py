@@ -5,14 +5,13 @@ records that are due, never on how many jobs wait or have finished.
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from time import monotonic
 
-from ..errors import StoreBusy, StoreRefused, StoreUnavailable
+from ..errors import StoreBusy, StoreUnavailable
 from ..machine import upkeep
 from ..machine.transaction import Transaction
 from ..model.housekeeping import TURN, Alias, SweepTurn
-from ..model.keys import nonce
 from ..model.records import load
 from ..model.retry import jitter
 from ..model.rows import SECOND, Index, Phase
@@ -28,23 +27,7 @@ PAGE = 200
 
 def may_reclaim(engine: Engine) -> bool:
     turn = engine.transact(lambda tx: tx.peek(TURN, SweepTurn)).value
-    return _leases_can_be_renewed(engine) and (not turn or turn.grace_until <= engine.clock.now())
-
-
-def _leases_can_be_renewed(engine: Engine) -> bool:
-    """A store that takes commits but no renewals, say for want of a permission, lets living holders' leases lapse."""
-
-    def extend_grace(tx: Transaction) -> None:
-        turn = tx.get(TURN, SweepTurn) or tx.create_own(SweepTurn, TURN, Phase.FLAG)
-        turn.grace_until = engine.leases.until()
-
-    try:
-        engine.store.renew([nonce()], engine.leases.until())
-    except (StoreUnavailable, StoreRefused) as error:
-        engine.transact(extend_grace)
-        log.error("No lease can be renewed, so none is taken back: %s", error)
-        return False
-    return True
+    return not turn or turn.grace_until <= engine.clock.now()
 
 
 def sweep(engine: Engine, wanted: Callable[[Phase], bool], seconds: float = TICK) -> tuple[int, list[str]]:
@@ -57,7 +40,7 @@ def sweep(engine: Engine, wanted: Callable[[Phase], bool], seconds: float = TICK
     due = [
         (index, (-1, ""))
         for index, first in indexes
-        if upkeep.due_at(index.phase, first, index.keep) <= now and wanted(index.phase)
+        if wanted(index.phase) and upkeep.due_at(index.phase, first, index.keep) <= now
     ]
     for index, start in due:
         rows = engine.store.page(str(index), start, now - index.keep * SECOND, PAGE)
@@ -160,12 +143,8 @@ class Sweeper(Background):
             return turn.due
         # A turn that has stalled knows nothing of the grace that a later one may have given.
         stale = turn.due + max(engine.settings.lease / 2, 2 * TICK) * SECOND
-        renewable = cache(partial(_leases_can_be_renewed, engine))
         _, lanes = sweep(
-            engine,
-            lambda phase: (
-                phase is not Phase.RUNNING or (renewable() and turn.grace_until <= engine.clock.now() < stale)
-            ),
+            engine, lambda phase: phase is not Phase.RUNNING or turn.grace_until <= engine.clock.now() < stale
         )
         for lane in lanes:
             engine.waker.poke(lane, after=0.001)

@@ -58,18 +58,21 @@ def test_a_reply_to_info_may_lack_any_field(site, reply):
         assert (echo(1), site.engine.store.warnings()) == (1, [])
 
 
-def test_no_copy_starts_while_the_store_refuses_to_renew_leases(own, site):
-    server = own(Redis())
+def test_no_copy_starts_while_the_store_refuses_one_workers_renewals(own, site):
+    server = own(Redis("user holder on >secret ~* &* +@all -smembers"))
+    site.configure({"store": server.url.replace("//", "//holder:secret@")})
+    holder = site.worker(concurrency=1)
     site.configure({"store": server.url})
-    worker = site.worker()
     job = blocked.delay("gate")
     until(lambda: ledger.values("blocked"))
-    server.client.execute_command("ACL", "SETUSER", "default", "-smembers")
-    until(lambda: worker.output().count("none is taken back") >= 6 or len(ledger.values("blocked")) > 1)
-    server.client.execute_command("ACL", "SETUSER", "default", "+smembers")
-    until(lambda: site.engine.read(job.id).due > site.engine.clock.now())
+    site.worker(concurrency=1)
+    long_lapsed = site.engine.clock.now() + 4 * SECOND
+    until(lambda: site.engine.clock.now() > long_lapsed)
+    assert "takes commits but no renewals" in holder.output()
     ledger.set_flag("gate")
-    assert (job.get(30), ledger.values("blocked")) == ("gate", ["gate"])
+    assert job.get(30) == "gate"
+    assert [attempt.error for attempt in site.engine.read(job.id).history] == [None]
+    assert ledger.values("blocked") == ["gate"]
 
 
 def test_status_and_the_deploy_check_say_that_there_is_no_log(own, site, tmp_path):

@@ -8,11 +8,9 @@ from django.db import connections, transaction
 
 from celery_idem import ResultUnavailable, RetryPolicy, StoreRefused, chain, find_jobs, group, idempotent_task
 from celery_idem.bridge.native import adopt_message
-from celery_idem.runtime.leases import Leases
 
 from ..conftest import on_server
 from ..support import ledger, servers
-from ..support.faults import intercepted
 from ..support.tasks import add, echo
 from .services import Redis
 
@@ -103,20 +101,6 @@ def test_a_statement_above_max_allowed_packet_is_refused_by_name(site, local):
     session.largest = 2**20  # The server is shared, and only its global setting can be changed.
     with pytest.raises(StoreRefused, match=f"{echo.name}.*max_allowed_packet"):
         echo.delay('"' * 300_000)
-
-
-@pytest.mark.stores("redis")
-def test_a_lease_that_is_refused_does_not_cost_the_others_theirs(site):
-    def renew(real, tokens, until):
-        if "refused" in tokens:
-            raise StoreRefused
-        renewed.update(tokens)
-
-    renewed, engine = set(), site.engine
-    leases = Leases(engine.store, engine.clock, 2)
-    with intercepted(engine.store, "renew", renew), leases.hold("refused"), leases.hold("other"):
-        assert ledger.until(lambda: renewed) == {"other"}
-    leases.stop()
 
 
 NARROW = """

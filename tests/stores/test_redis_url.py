@@ -7,6 +7,8 @@ import pytest
 from celery_idem import ConfigError
 from celery_idem.stores.redis.client import connect
 
+from ..testing.test_users_tests import run
+
 HOST = ":hunter2@127.0.0.1:1"
 
 
@@ -44,3 +46,8 @@ def test_celerys_spelling_of_the_tls_options_works(name, tmp_path):
     connection = connect(url).connection_pool.make_connection()
     assert connection.cert_reqs == getattr(ssl, "CERT_" + name.upper().removeprefix("CERT_"))
     assert (connection.ca_certs, connection.db, connection.password) == (str(ca), 2, "hunter2")
+
+
+def test_the_system_check_names_a_wrong_option(tmp_path):
+    code, output = run(tmp_path, "django", "check", settings='CELERY_IDEM = {"store": "unix:///absent?tiemout=1"}')
+    assert code and "celery_idem.E002" in output and "tiemout" in output, output

@@ -1,6 +1,5 @@
 -- Arguments: tokens, until.
 call('DEL', P) -- Lets the script write on a full server; see commit.lua.
-call('ZADD', P, 'XX', 0, '') -- Changes nothing, but fails for a user who could renew no lease.
 for _, token in ipairs(args[1]) do
   for _, id in ipairs(call('SMEMBERS', P .. 't:' .. token)) do
     local _, index, holder = split(call('GET', P .. id) or '')

@@ -20,6 +20,7 @@ nav:
       - howto/tracing.md
       - howto/operate.md
       - howto/production.md
+      - howto/upgrade.md
   - Explanation:
       - explanation/design.md
       - explanation/guarantees.md

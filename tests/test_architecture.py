@@ -56,6 +56,7 @@ def test_only_the_way_to_the_django_app_is_imported_by_name():
     """Those imports would slip past the test of the layers."""
     assert {module for module, path in FILES.items() if "import_module(" in path.read_text()} == {
         "celery_idem",
+        "celery_idem.django.migrations.0001_squashed_0002_runs",  # A module whose name starts with a digit.
         "celery_idem.runtime.engine",
     }
 

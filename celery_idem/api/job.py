@@ -337,12 +337,15 @@ def _moment(time: int) -> datetime | None:
 
 def find(tx: Transaction, id: str) -> Run | None:
     """The run behind an id: its own, one that was handed out in a transaction, or that of a Celery message."""
-    record = None
+    record, keys = None, [message_key(id)]
     with suppress(ValueError):
         record = tx.get(str(UUID(id)), Record)
+        keys.append(UUID(id).hex)  # Format 1 handed out keys as ids, also for calls that were still in the outbox.
     if isinstance(record, Alias):
         record = tx.get(record.run, Run)
-    record = record or tx.holder(message_key(id))
+    if not record:
+        tx.load_holders(keys)
+        record = next(filter(None, map(tx.holder, keys)), None)
     return record if isinstance(record, Run) and record.phase in STATES else None
 
 

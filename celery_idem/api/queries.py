@@ -59,7 +59,7 @@ class Selection:
 
     def _stretches(self) -> list[tuple[str, int]]:
         """The indexes to look at, each with what is added to its times. Parked flows lie in two stretches."""
-        indexes = {name: Index.parse(name) for name in self.engine.store.indexes()}
+        indexes = {name: Index.parse(name) for name in self.engine.indexes()}
         return [
             (name, offset)
             for name, index in indexes.items()

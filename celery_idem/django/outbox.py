@@ -41,6 +41,9 @@ class Outbox:
         for some in [[id] for id in ids] if connections[self._alias].vendor == "mysql" else [ids]:
             self._run(f"DELETE FROM {TABLE} WHERE id IN ({marks(some)})", some, apart)
 
+    def query(self, sql: str, *params: Any) -> Sequence[Any]:
+        return self._run(sql, params, apart=True)
+
     def _run(self, sql: str, params: Sequence[Any], apart: bool = False) -> Sequence[Any]:
         """On the caller's connection if it has one. None is opened for it, as nobody would close that."""
         connection = connections[self._alias]

@@ -15,6 +15,8 @@ from ..model.keys import digest
 from ..model.rows import ENDINGS, NEVER, STATES, Counts, Index, Lane, Phase, Row
 from ..model.stored import encode
 from ..stores import DROP_STEP, KEEP_DUE, Change, Claim, Part, Reply, Store, Wakeups, Write
+from ..stores.format1 import UNCONVERTED, OldStore
+from . import format1
 from .connections import Pool, Session, Statement, callers_session, marks
 
 T = TypeVar("T")
@@ -291,6 +293,13 @@ class SqlStore(Store):
                 pieces = self.parts(part.owner, names)
                 part.data = "".join(pieces[name].data[1:] for name in names) if pieces.keys() >= set(names) else ""
         return [part for part in parts if part.data]
+
+    def verify(self) -> None:
+        if format1.has_jobs(self._query, self._vendor) or format1.has_entries(self._query, self._vendor):
+            raise ConfigError(UNCONVERTED)
+
+    def format1(self) -> OldStore:
+        return format1.OldSqlStore(self._alias)
 
     def close(self) -> None:
         self._pool.close()

@@ -24,6 +24,8 @@ from ..runtime.engine import Engine, joined
 from ..runtime.sending import Delivery
 from ..runtime.transactions import T, Transactions
 from ..stores import Store
+from ..stores.format1 import UNCONVERTED, OldOutbox
+from . import format1
 from .joined import CallersStore, StoreInTest
 from .outbox import PAGE, Outbox, Page
 from .store import SqlStore
@@ -56,6 +58,7 @@ class DjangoTransactions(Transactions):
         self._outboxes: dict[str, Outbox] = {}
         self._passes: dict[str, Delivery] = {}
         self._look_again: dict[str, float] = {}
+        self._verified: set[str] = set()
 
     @property
     def _sent(self) -> _Sent:
@@ -176,6 +179,9 @@ class DjangoTransactions(Transactions):
                 self._look_again[alias] = monotonic() + RECHECK
                 self._passes.pop(alias, None)
                 return
+        if alias not in self._verified and format1.has_entries(outbox.query, connections[alias].vendor):
+            log.error("The outbox on %r cannot be delivered in full. %s", alias, UNCONVERTED)
+        self._verified.add(alias)
         # One pass may take many turns, and goes on behind the entries that it had to leave.
         delivery = self._passes.setdefault(alias, Delivery(self._engine))
         delivery.deadline = monotonic() + DELIVER_FOR
@@ -185,6 +191,10 @@ class DjangoTransactions(Transactions):
             if monotonic() > delivery.deadline:
                 return
         del self._passes[alias]
+
+    def old_outboxes(self) -> list[OldOutbox]:
+        outboxes = {alias: format1.OldSqlOutbox(alias) for alias in filter(self._has_outbox, connections)}
+        return [outbox for alias, outbox in outboxes.items() if outbox.is_here(main=alias == self._alias)]
 
     @contextmanager
     def atomic(self, nested: bool = False) -> Iterator[Store]:

@@ -129,7 +129,7 @@ def cancel(tx: Transaction, run: Run, error: Failure | None) -> None:
 def _end(tx: Transaction, run: Run, phase: Phase) -> None:
     limiter.leave(tx, run)
     run.phase, run.due, run.token = phase, tx.tick(), ""
-    run.keep = _retention(tx, run)
+    run.keep = retention(tx, run)
     if isinstance(run, Task):
         if run.borrowed:
             run.sent, run.borrowed = run.sent or phase is Phase.SUCCEEDED, 0
@@ -139,7 +139,7 @@ def _end(tx: Transaction, run: Run, phase: Phase) -> None:
     outcomes.tell_flows(tx, run)
 
 
-def _retention(tx: Transaction, run: Run) -> int:
+def retention(tx: Transaction, run: Run) -> int:
     settings = tx.world.settings
     if run.phase is Phase.FAILED and not run.superseded:
         return FOREVER if run.unknown or isinstance(run, Damaged) else max(1, ceil(settings.keep_failed))
@@ -177,7 +177,7 @@ def _supersede(tx: Transaction, old: Run, new: Run) -> None:
         if old.phase is Phase.FAILED and not new.undoes and (step := tx.get(old.undoes, Task)):
             new.undoes, step.undo = step.id, new.id
     if old.phase is Phase.FAILED:
-        old.keep = _retention(tx, old)
+        old.keep = retention(tx, old)
         outcomes.tell_flows(tx, old)
 
 

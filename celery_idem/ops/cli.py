@@ -19,6 +19,7 @@ from ..model.runs import Flow
 from ..runtime.engine import Engine
 from ..runtime.sweeper import sweep
 from . import actions, details, terminal, words
+from .migrate.command import migrate
 from .overview import Overview
 
 UNREACHABLE = 3
@@ -204,3 +205,13 @@ def prune(as_json: bool) -> None:
     _print(
         as_json, {"expired": total}, lambda: terminal.say(f"Pruned {words.jobs(total)}, except any that a flow needs.")
     )
+
+
+@idem.command("migrate")
+@_json
+def migrate_store(as_json: bool) -> None:
+    """Convert the jobs that version 0.1.0 has stored. Stop that version first."""
+    with terminal.stages(hidden=as_json) as draw:
+        report = migrate(_engine(), draw)
+    done = f"Converted the store. Records: {report.records:,}. Entries of the outbox: {report.outbox_entries:,}."
+    _print(as_json, report._asdict(), lambda: terminal.say(done if any(report) else "There is nothing to convert."))

@@ -50,7 +50,7 @@ class Overview:
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.now = engine, engine.clock.now()
-        indexes = {Index.parse(name): first for name, first in engine.store.indexes().items()}
+        indexes = {Index.parse(name): first for name, first in engine.indexes().items()}
         self.firsts = {index: first for index, first in indexes.items() if index.phase in STATES}
         # A pause is a flag in its task's lane; the other flags are the library's own.
         flags = {lane_of(index).task for index in indexes if index.phase is Phase.FLAG}

@@ -141,3 +141,12 @@ def progress(hidden: bool) -> Iterator[Callable[[Run], None]]:
             bar.update(task, description=plain(text), completed=done, total=total)
 
         yield draw
+
+
+@contextmanager
+def stages(hidden: bool) -> Iterator[Callable[[str, int, int], None]]:
+    """Yields a function that draws what is being done, and how much of it."""
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=Console(quiet=hidden, stderr=True), transient=True) as bar:
+        task = bar.add_task("")
+        yield lambda text, done, total: bar.update(task, description=text, completed=done, total=total)

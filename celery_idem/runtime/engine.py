@@ -74,7 +74,7 @@ class Engine:
         # The test fixture replaces these two: how `Job.get` waits, and a moment at which to crash.
         self.sleep: Callable[[float], None] = self._wait
         self.before_record: Callable[[str], None] = lambda task: None
-        self._world = World(self.store, settings, self.configs.bind, self._join_results)
+        self.world = World(self.store, settings, self.configs.bind, self._join_results)
         self._verified = False
         self._signed_only = list(app.conf.accept_content or ()) == ["auth"]  # As `app.setup_security()` demands.
 
@@ -103,6 +103,12 @@ class Engine:
     def verify(self) -> None:
         self.store.verify()
         self._verified = True
+
+    def indexes(self) -> dict[str, int]:
+        """For reports, which must not show a store that they cannot read as an empty one."""
+        if not self._verified:
+            self.verify()
+        return self.store.indexes()
 
     def decode(self, text: str, is_call: bool = False) -> Any:
         """The value behind stored text. A call has to be signed wherever Celery takes only signed messages."""
@@ -140,7 +146,7 @@ class Engine:
         if not self._verified:
             self.verify()
         inside = joined.get()
-        tries = Tries(self._world._replace(store=inside) if inside else self._world, cached)
+        tries = Tries(self.world._replace(store=inside) if inside else self.world, cached)
         deadline = time.monotonic() + self.settings.lease
         while True:
             tx = tries.begin(self.clock.now())

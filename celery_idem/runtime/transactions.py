@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from ..errors import ConfigError
 from ..stores import Store
+from ..stores.format1 import OldOutbox
 
 T = TypeVar("T")
 
@@ -36,6 +37,10 @@ class Transactions:
     def deliver_outbox(self) -> bool:
         """Deliver some of anyone's entries. Returns whether more are waiting."""
         return False
+
+    def old_outboxes(self) -> list[OldOutbox]:
+        """Those of format 1, for `idem migrate`."""
+        return []
 
     def atomic(self, nested: bool = False) -> AbstractContextManager[Store]:
         """Open a transaction, or one `nested` in the caller's, and give the store as seen from inside it."""

@@ -9,10 +9,15 @@ based on are still the same.
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from ..errors import ConfigError
 from ..model.rows import ZERO, Counts, Row
+
+if TYPE_CHECKING:
+    from .format1 import OldStore
 
 KEEP_DUE = -1
 DROP_STEP = 1000
@@ -164,7 +169,11 @@ class Store(ABC):
         """An owner's parts with this tag and a position above `after`, in order."""
 
     def verify(self) -> None:  # noqa: B027
-        """Raise ConfigError if this server could lose rows."""
+        """Raise ConfigError if this server could lose rows, or holds jobs in an earlier format."""
+
+    def format1(self) -> "OldStore":
+        """What an earlier release has left on the same server, for `idem migrate`."""
+        raise ConfigError("Only a store in Redis or in a database can hold format 1")
 
     def warnings(self) -> list[str]:
         """What an operator should change about the server, though the store works on it."""

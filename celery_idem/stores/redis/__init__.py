@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from hashlib import sha1
 from importlib.resources import files
 from typing import Any
@@ -24,7 +25,9 @@ from redis.exceptions import (
 from ...errors import ConfigError, StoreRefused, StoreUnavailable
 from ...model.rows import ZERO, Counts, Row
 from .. import Change, Part, Reply, Store, Wakeups
+from ..format1 import UNCONVERTED, OldStore, Stage
 from .client import connect, parse
+from .format1 import OldRedisStore
 
 
 def _script(name: str) -> tuple[str, str]:
@@ -33,6 +36,7 @@ def _script(name: str) -> tuple[str, str]:
 
 
 _COMMIT, _RENEW, _WAKEUPS, _QUERIES = map(_script, ("commit", "renew", "wakeups", "queries"))
+_FORMAT1 = _script("format1")
 _REPAIR = _script("repair")
 NO_LOG = (
     "The Redis store keeps no append-only log, so a restart loses the latest jobs and forgets that others have run. "
@@ -165,6 +169,11 @@ class RedisStore(Store):
                     f"The Redis store has maxmemory-policy {node['maxmemory_policy']}, so it may evict keys and "
                     "run jobs twice. Set maxmemory-policy to noeviction, or use another server."
                 )
+        if self.format1().stage() is not Stage.DONE:
+            raise ConfigError(UNCONVERTED)
+
+    def format1(self) -> OldStore:
+        return OldRedisStore(partial(self._run, _FORMAT1))
 
     def warnings(self) -> list[str]:
         return [NO_LOG] if any(node.get("aof_enabled") == 0 for node in self._info("persistence")) else []

@@ -58,6 +58,9 @@ class Faults:
         [row] = store.read([self.ids[name]]).values()
         store.commit(Change("damage", [Write(row.id, row.version, row.shelf, row.due, "", row.data[:30])]))
 
+    def defer_garbage(self):
+        self.idem.engine.transactions.defer('1{"orders":[{"a":', awaited=False)
+
     def keeping_entries(self):
         """The sender dies between delivering its entries and deleting them."""
         return patch("celery_idem.django.outbox.Outbox.delete")

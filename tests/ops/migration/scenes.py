@@ -9,7 +9,7 @@ from datetime import date
 import celery
 from django.db import transaction
 
-from celery_idem import Batch, chain, chord, group, step
+from celery_idem import Batch, chain, chord, find_jobs, group, step
 
 from . import tasks
 from .play import LAST, Scene
@@ -216,6 +216,33 @@ class Undo(Scene):
         yield
 
 
+class BehindUndo(Scene):
+    """A call is revoked while it waits for its key's undo."""
+
+    def before(self):
+        self.break_("last")
+        self.slow_down("undo")
+        undo = follow.s(self / "undo")
+        self.keep(chain=chain(step(work.si(self / "revoked"), undo=undo), work.si(self / "last")).delay())
+        yield
+        self.keep(waiting=chain(work.si(self / "revoked"), follow.s(self / "never")).delay())
+        work.delay(self / "revoked").revoke()
+
+    def after(self):
+        yield LATER
+
+
+class Polling(Scene):
+    def before(self):
+        self.break_("job")
+        yield LAST
+        tasks.poll.apply_async([self / "job"], queue="poll")
+        self.die_in("poll")
+
+    def after(self):
+        yield LATER
+
+
 class Shared(Scene):
     def before(self):
         self.slow_down("step")
@@ -239,7 +266,10 @@ class Outlived(Scene):
         self.slow_down("slow", "last")
         self.keep(group=group(brief.si(self / "pruned"), refresh.si(self / "again"), work.si(self / "slow")).delay())
         undone = step(brief.si(self / "step"), undo=follow.s(self / "undo"))
-        self.keep(chain=chain(undone, work.si(self / "last")).delay())
+        kept = step(brief.si(self / "relied on"), undo=follow.s(self / "never"))
+        self.keep(chain=chain(undone, kept, work.si(self / "last")).delay())
+        yield
+        brief.delay(self / "relied on")
         yield 700
         refresh.delay(self / "again")
         yield
@@ -304,6 +334,24 @@ class Batches(Scene):
         yield
 
 
+class Refused(Scene):
+    """Members whose key belongs to other work, and a failed step whose chain is gone."""
+
+    def before(self):
+        self.break_("orphan")
+        work.apply_async([self / "first"], idempotency_key="taken")
+        with Batch(self / "batch") as batch:
+            batch.add(work.si(self / "second").set(idempotency_key="taken"))
+        self.keep(batch=batch.job, chain=chain(work.si(self / "orphan").set(queue="orphan")).delay())
+        yield
+        self["chain"].forget()
+
+    def after(self):
+        self["batch"].retry()
+        self.see(find_jobs(queue="orphan", state="FAILURE").retry())
+        yield
+
+
 class Tails(Scene):
     """Jobs that open batches, which the chains round them wait for."""
 
@@ -357,6 +405,8 @@ class Damaged(Scene):
         self.keep(done=work.delay(self / "done"))
         yield LAST
         self.keep(waiting=work.delay(self / "waiting"))
+        self.keep(flow=chain(work.si(self / "step"), follow.s(self / "never")).delay())
+        self.damage("flow")
         self.damage("done")
         self.damage("waiting")
 
@@ -365,7 +415,7 @@ class Damaged(Scene):
         self.attempt(lambda: work.delay(self / "done"))
         self.attempt(lambda: work.delay(self / "waiting"))
         self["waiting"].forget()
-        del self.ids["waiting"], self.ids["done"]
+        self.ids.clear()
         work.delay(self / "waiting")
         yield
 
@@ -387,7 +437,9 @@ class Outbox(Scene):
             with Batch(self / "batch", on_success=report.s(self / "success")) as batch:
                 batch.add(each_call.si(self / f"member {number}") for number in range(2))
             self.keep(batch=batch.job)
+            self.defer_garbage()
 
     def after(self):
         self.break_("2")
         yield LATER
+        self.see(find_jobs(task="celery_idem.group", error="DamagedRecord").count())

@@ -68,6 +68,14 @@ def parent(label):
     return body(label)
 
 
+@idempotent_task(name="upgrade.poll", retry=ONCE)
+def poll(label):
+    """Sends its own key again, for as long as it is broken."""
+    if label in broken:
+        poll.apply_async([label], countdown=HOUR)
+    return body(f"{label}/poll")
+
+
 @idempotent_task(name="upgrade.producer", retry=HOURLY)
 def producer(label):
     with Batch(on_success=report.s(f"{label}/success")) as batch:

@@ -1,0 +1,1 @@
+"""`idem migrate`, which converts a store of format 1. No other code reads that format."""

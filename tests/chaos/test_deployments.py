@@ -166,7 +166,7 @@ def test_a_malformed_url_is_named_without_its_password(url):
 
 def test_the_conformance_suite_passes_behind_pgbouncer_in_transaction_mode(own):
     bouncer = own(PgBouncer(own(Postgres())))
-    tests = ["tests/test_store.py", "-k", "postgres", "-p", "no:cacheprovider"]
+    tests = ["tests/stores/test_store.py", "-k", "postgres", "-p", "no:cacheprovider"]
     env = {**os.environ, "IDEM_TEST_POSTGRES": f"postgres://postgres@{HOST}:{bouncer.port}/postgres", "CI": "1"}
     run = subprocess.run([sys.executable, "-m", "pytest", *tests], cwd=ROOT, env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-5000:] + run.stderr

@@ -1,7 +1,10 @@
 """The store lets go of a test database in time, and patches nothing in Django to learn when."""
 
 import pytest
-from django.db import connections
+from django.db import connections, transaction
+
+from celery_idem.errors import StoreBusy
+from celery_idem.stores import Wakeups
 
 from .test_users_tests import run, with_auth
 
@@ -41,3 +44,11 @@ def test_postgresql_can_drop_the_test_database(site, tmp_path, runner):
     with connections[site.alias].cursor() as cursor:
         cursor.execute("SELECT datname FROM pg_database WHERE datname LIKE %s", [f"{site.name}%"])
         assert cursor.fetchall() == []
+
+
+@pytest.mark.stores("postgres")
+def test_a_wake_up_gives_way_to_the_flush_at_the_end_of_a_test(site):
+    with transaction.atomic(site.alias), connections[site.alias].cursor() as cursor:
+        cursor.execute("TRUNCATE celery_idem_wakeups")
+        with pytest.raises(StoreBusy):
+            site.engine.store.wakeups([Wakeups("index", "pause")], 1)

@@ -11,6 +11,7 @@ from .model.limits import as_limit
 from .model.retry import as_policies
 
 Check = Callable[[Any, str], Any]
+UNSET = ""  # For `scope`, where None says that headers never separate work.
 
 
 def _text(pattern: str, meaning: str) -> Check:
@@ -31,6 +32,12 @@ def _priority(value: object, name: str) -> int:
 
 def _time_limit(value: object, name: str) -> float | None:
     return None if value is None else to_seconds(value, name)
+
+
+def _scope(value: object, name: str) -> object:
+    if value is None or callable(value):
+        return value
+    return _text(r"\w+([.:]\w+)+", "a function, its dotted path or None")(value, name)
 
 
 def _checked(value: object, name: str, checks: Mapping[str, Check]) -> dict[str, Any]:
@@ -70,6 +77,7 @@ _SETTINGS: dict[str, Check] = {
     "lease": lambda value, name: to_seconds(value, name, least=2),
     "keep_failed": to_seconds,
     "keep_history": to_seconds,
+    "scope": _scope,
     "tasks": _tasks,
 }
 
@@ -82,6 +90,7 @@ class Settings:
     lease: float = 30
     keep_failed: float = 180 * 86400
     keep_history: float = 86400
+    scope: Callable[[], str | None] | str | None = UNSET
     tasks: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     @classmethod

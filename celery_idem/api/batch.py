@@ -13,7 +13,7 @@ from ..errors import IdemError, InProgress
 from ..machine import attempts, batch
 from ..machine.batch import Feed
 from ..machine.transaction import Transaction
-from ..model.keys import chosen_key, digest, new_id
+from ..model.keys import chosen_key, digest, new_id, scoped, set_key
 from ..model.runs import Run
 from ..model.specs import JobSpec, Kind
 from ..runtime.current import Calls, numbering, running
@@ -86,12 +86,15 @@ class Batch(OpenBatch):
         run = running.get()
         engine = Engine.of(app or app_of(on_success or on_complete or on_failure) or (run and run.engine.app))
         callbacks = Compiler(engine, numbering(), repeatable=True).callbacks(**given)
+        scope = engine.scopes.current()
         if key is None:
             # In a job, this is the same on each attempt: the nth block with these callbacks.
-            name = numbering()(digest("batch", *(name + spec.key for name, spec in (callbacks or {}).items())))
+            block = digest("batch", *(name + spec.key for name, spec in (callbacks or {}).items()))
+            name = numbering()(scoped(block, scope))
         else:
             name = chosen_key(key, "a batch")
-        self._spec = JobSpec(key=digest("batch", name), lane=Kind.BATCH.lane, kind=Kind.BATCH, callbacks=callbacks)
+        self._spec = JobSpec(lane=Kind.BATCH.lane, kind=Kind.BATCH, callbacks=callbacks, scope=scope)
+        set_key(self._spec, digest("batch", name))
         self._next_id = new_id()
         super().__init__(engine, Feed())
         self._block: ExitStack | None = None

@@ -1,6 +1,7 @@
 """`Event`: one fact, and a job for each subscriber."""
 
 from collections import defaultdict
+from copy import copy
 from threading import RLock
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -29,9 +30,16 @@ class Event:
         if not isinstance(name, str) or not name:
             raise ValueError(f"An event needs a name, not {name!r}")
         self.name, self._app = name, app
+        self._options: dict[str, Any] = {}
 
     def __repr__(self) -> str:
         return f"Event({self.name!r})"
+
+    def scoped(self, name: str | None) -> "Event":
+        """The same event for this tenant, whichever is current."""
+        event = copy(self)
+        event._options = {"scope": name}
+        return event
 
     def subscribe(self, task: T) -> T:
         """Put this above `@idempotent_task`."""
@@ -48,7 +56,7 @@ class Event:
         if plain := [name for name, task in tasks.items() if not is_idempotent(task)]:
             raise TypeError(f"{plain[0]} subscribes to {self.name}, so it must be an @idempotent_task")
         compiler = Compiler(engine, numbering())
-        specs = [compiler.spec(task.si(*args, **kwargs)) for task in tasks.values()]
+        specs = [compiler.spec(task.si(*args, **kwargs), **self._options) for task in tasks.values()]
         return [Job.of(engine, spec, receipt) for spec, receipt in zip(specs, send(engine, specs), strict=True)]
 
 

@@ -9,7 +9,7 @@ from celery.exceptions import NotRegistered
 
 from ..errors import BadArguments
 from ..model import codec
-from ..model.keys import chosen_key, digest
+from ..model.keys import chosen_key, digest, scoped, set_key
 from ..model.rows import FOREVER
 from ..model.specs import DEFAULT_TTL, JobSpec, Kind
 from ..runtime.calls import Numbering, add_headers, always_new, set_timing
@@ -144,6 +144,10 @@ class Given:
 NOTHING, RESULT = Given(), Given(result=True)
 
 
+def _same_scope(spec: JobSpec) -> dict[str, Any]:
+    return {} if spec.scope is None else {"scope": spec.scope or None}
+
+
 class Compiler:
     """With `repeatable`, a flow with a `ttl=0` step is numbered like a PER_CALL call, instead of being new."""
 
@@ -151,8 +155,8 @@ class Compiler:
         self._engine, self._number = engine, number
         self._anew = number if repeatable else always_new
 
-    def spec(self, node: Any, given: Given = NOTHING) -> JobSpec:
-        spec = self._compile(node, given, {}, 0)
+    def spec(self, node: Any, given: Given = NOTHING, **options: Any) -> JobSpec:
+        spec = self._compile(node, given, options, 0)
         if spec.steps and (size := weight(spec)) > codec.LARGEST:
             raise BadArguments(f"This flow takes {size:,} bytes, above the limit of 16 MiB. Use a Batch.")
         return spec
@@ -204,11 +208,10 @@ class Compiler:
             raise NotIdempotent(f"A flow does not take {unusable[0]}=. Use a step, on_failure= or idempotency_key=.")
         given = replace(given, args=(*given.args, *flow.args))
         each = {key: value for key, value in options.items() if key not in _FOR_THE_WHOLE}
-        chosen = options.get("idempotency_key")
-        compiler = self
-        if chosen is not None:
+        compiler, chosen, scope = self, "idempotency_key" in options, self._engine.scopes.of(options)
+        if chosen:
             # The same key must give the same steps, or sending it again would be a conflict.
-            key = chosen_key(chosen, "a flow")
+            key = chosen_key(options["idempotency_key"], "a flow")
             compiler = Compiler(self._engine, Calls(key), repeatable=True)
         steps = tuple(
             compiler._step(node, RESULT if position and flow.kind is Kind.CHAIN else given, each, depth)
@@ -216,18 +219,21 @@ class Compiler:
             else compiler._compile(node, given, each, depth)
             for position, node in enumerate(flow.members)
         )
-        spec = JobSpec(kind=flow.kind, lane=flow.kind.lane, steps=steps)
-        spec.key = digest(flow.kind.value, *(step.key + step.fingerprint for step in steps))
-        ttls = [step.ttl for step in steps if step.ttl or chosen is None]
+        spec = JobSpec(kind=flow.kind, lane=flow.kind.lane, steps=steps, scope=scope)
+        shares = (((step.scope == scope and step.unscoped) or step.key) + step.fingerprint for step in steps)
+        whole = digest(flow.kind.value, *shares)
+        ttls = [step.ttl for step in steps if step.ttl or not chosen]
         spec.ttl = min((ttl for ttl in ttls if ttl != FOREVER), default=FOREVER if ttls else DEFAULT_TTL)
-        if chosen is not None:
-            spec.key, spec.fingerprint = digest("flow", key), spec.key
-        elif spec.ttl == 0:
-            spec.key = digest(spec.key, self._anew(spec.key))  # A step that runs after every change makes a send new.
+        if chosen:
+            whole, spec.fingerprint = digest("flow", key), whole
+        elif spec.ttl == 0:  # A step that runs after every change makes a send new.
+            whole = digest(whole, self._anew(scoped(whole, scope)))
+        set_key(spec, whole)
         spec.partial = any(step.partial for step in (steps[:1] if flow.kind is Kind.CHAIN else steps))
         if flow.kind is Kind.CHAIN and not steps:
             spec.partial = given.result  # It passes that result on.
-        spec.callbacks = self.callbacks(on_failure=flow.on_failure)
+        if flow.on_failure is not None:
+            spec.callbacks = {"on_failure": self.spec(flow.on_failure, RESULT, **_same_scope(spec))}
         set_timing(spec, {key: options.get(key) for key in _FOR_THE_WHOLE}, self._engine.app)
         return spec
 
@@ -237,7 +243,7 @@ class Compiler:
         spec = self._compile(node.signature, given, options, depth)
         if spec.kind is not Kind.TASK:
             raise TypeError("step() takes one task's signature. Give each step of the inner flow its own undo.")
-        spec.undo = self._compile(node.undo, RESULT, {}, depth)
+        spec.undo = self._compile(node.undo, RESULT, _same_scope(spec), depth)
         if spec.undo.kind is not Kind.TASK:
             raise TypeError("undo= takes one task's signature, not a flow")
         return spec

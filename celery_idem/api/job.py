@@ -6,6 +6,7 @@ from copy import copy
 from datetime import datetime, timedelta, timezone
 from functools import cached_property, partial
 from time import monotonic
+from types import EllipsisType
 from typing import Any, Generic, TypeVar
 from uuid import UUID
 
@@ -121,6 +122,11 @@ class Job(Generic[R]):
     @property
     def name(self) -> str:
         return self._subject(self.snapshot).task
+
+    @property
+    def scope(self) -> str | None:
+        """The tenant that it was sent for."""
+        return self.snapshot.scope or None
 
     @cached_property
     def _call(self) -> tuple[list[Any], dict[str, Any]]:
@@ -323,11 +329,11 @@ def remembered(member: Member, own: Run | None) -> Run:
 
 def _unsent(spec: JobSpec) -> Run:
     if spec.kind is Kind.TASK:
-        return Task(id=spec.id, lane=spec.lane, parent=spec.parent, args=spec.args)
+        return Task(id=spec.id, lane=spec.lane, parent=spec.parent, args=spec.args, scope=spec.scope)
     if spec.kind is Kind.RELAY:
         return _unsent(spec.steps[0])
     return (Batch if spec.kind is Kind.BATCH else Group)(
-        id=spec.id, lane=spec.lane, parent=spec.parent, size=len(spec.steps)
+        id=spec.id, lane=spec.lane, parent=spec.parent, size=len(spec.steps), scope=spec.scope
     )
 
 
@@ -349,9 +355,11 @@ def find(tx: Transaction, id: str) -> Run | None:
     return record if isinstance(record, Run) and record.phase in STATES else None
 
 
-def get_job(id: str | UUID, app: Celery | None = None) -> Job[Any]:
-    """The job with this id. Raises JobNotFound if there is none."""
+def get_job(id: str | UUID, app: Celery | None = None, *, scope: str | EllipsisType | None = ...) -> Job[Any]:
+    """The job with this id. Raises JobNotFound if there is none, or if it is not in the scope that is named."""
     job: Job[Any] = Job(Engine.of(app), str(id))
     if not isinstance(record := job._read(), Relay):  # Its sender knows a relay by its message's id.
         job.id = record.id
+    if scope is not ... and job.scope != (job._engine.scopes.named(scope) or None):
+        raise JobNotFound(f"There is no job {id} in the scope {scope!r}")
     return job

@@ -30,6 +30,7 @@ class Upkeep(bootsteps.StartStopStep):  # type: ignore[misc]
     def create(self, worker: Any) -> Sweeper:
         required.verify()
         engine = Engine.of(worker.app)
+        engine.scopes.verify()
         engine.waker.publisher.follow(worker)
         for name, task in worker.app.tasks.items():
             if is_idempotent(task):

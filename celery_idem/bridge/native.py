@@ -6,6 +6,7 @@ a relay: a small flow that waits for the job, and then does what Celery's tracer
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 from uuid import uuid4
 
@@ -82,6 +83,9 @@ def adopt(
         if not passed_on:
             raise
         spec = _refused(config, message, args, kwargs, bad)
+    if spec.error:
+        with suppress(BadArguments):  # The job must not lose its tenant if a person retries it.
+            spec.scope = engine.scopes.of(options)
     headers = {**(options.get("headers") or {}), ALIAS: id}
     if delivered:
         spec.headers = codec.dumps(headers, what="The headers")
@@ -99,6 +103,7 @@ def adopt(
     routing = {key: value for key, value in lane.options.items() if "time_limit" not in key}
     relay = JobSpec(key=message_key(id), kind=Kind.RELAY, steps=(spec,), ttl=spec.ttl, fingerprint=message + spec.key)
     relay.lane, relay.headers = str(Lane(Kind.RELAY.task, lane.queue, {**routing, "via": name})), spec.headers
+    relay.scope = spec.scope
     relay.args = codec.dumps(request, options.get("serializer") or config.task.serializer, f"The canvas of {name}")
     if passed_on and any(request.get(key) for key in ("callbacks", "errbacks", "chain", "chord")):
         relay.ttl = DEFAULT_TTL  # However soon its job is forgotten, a second copy must not fork the canvas.
@@ -161,11 +166,13 @@ def adopt_message(
     try:
         options = {**_options(engine, name, args, kwargs, request), "serializer": serializer}
         error = WorkerLostError("Working out its key kills the process") if hopeless else None
-        adopt(engine, name, args, kwargs, options, delivered=True, error=error)
+        with engine.scopes.entered(None):  # Only its header can give a message a scope.
+            adopt(engine, name, args, kwargs, options, delivered=True, error=error)
     except StoreUnavailable:
         raise
     except Exception as unusable:
         options = {"task_id": request["id"], "reply_to": request.get("reply_to")}
+        options["scope"] = request.get(engine.scopes.header) or None
         adopt(engine, name, args, kwargs, options, delivered=True, error=unusable)
 
 

@@ -26,7 +26,7 @@ from ..runtime.calls import add_headers, always_new
 from ..runtime.current import numbering, running
 from ..runtime.engine import Engine
 from ..runtime.sending import chunks, send
-from . import hooks, messages, native  # noqa: F401  (importing `hooks` installs them)
+from . import hooks, messages, native, scopes  # noqa: F401  (importing `hooks` and `scopes` installs them)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -193,7 +193,9 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
             call = run.config.parameters.amended((request.args, request.kwargs), args, kwargs)
             kept = {"queue": lane.queue, **lane.options, "serializer": codec.serializer_of(run.stored_arguments())}
             changed = run.config.spec(
-                *call, {**kept, **options, "idempotency_key": "the job keeps its own"}, always_new
+                *call,
+                {**kept, **options, "scope": run.job.scope or None, "idempotency_key": "the job keeps its own"},
+                always_new,
             )
         when = {"eta": eta} if eta else {"countdown": self.default_retry_delay if countdown is None else countdown}
         retry = run.ask_retry(exc, when, changed)

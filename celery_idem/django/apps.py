@@ -18,6 +18,8 @@ class IdemConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
+        from ..bridge import scopes  # noqa: F401  (A process may send only by name, and import no task.)
+
         post_migrate.connect(install_commit, sender=self)
         setting_changed.connect(_follow_setting)
 

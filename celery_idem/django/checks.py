@@ -39,7 +39,7 @@ def _problems() -> Iterator[CheckMessage]:
 
     from ..conf import Settings
     from ..errors import ConfigError
-    from ..runtime.engine import open_redis
+    from ..runtime.engine import open_redis, scopes_for
 
     given, installed = current_app.conf.get("idem"), apps.is_installed(APP)
     if given is None and hasattr(settings, "CELERY_IDEM"):
@@ -53,17 +53,33 @@ def _problems() -> Iterator[CheckMessage]:
     if not installed:
         wakeups = "Add it and migrate. Sends in transactions need its outbox, with either store."
         yield Error(f"{APP!r} is not in INSTALLED_APPS.", wakeups, id="celery_idem.E001")
+    if installed and apps.is_installed("django_tenants") and not _is_only_shared():
+        hint = "Workers look for jobs in the public schema only. Each job knows its tenant."
+        yield Error(f"{APP!r} must be in SHARED_APPS, and not in TENANT_APPS.", hint, id="celery_idem.E008")
     try:
         parsed = Settings.parse(given)
         if parsed.store != "django":
             open_redis(parsed)
+        (scopes := scopes_for(parsed)).verify()
     except ConfigError as error:
         yield Error(str(error), id="celery_idem.E002")
         return
     # A project without a database has no transactions, so beside Redis it needs no outbox.
     if parsed.store == "django" or any(connections[alias].vendor != "unknown" for alias in connections):
         yield from _database(parsed.database)
-    yield from _tasks(current_app, parsed)
+    yield from _tasks(current_app, parsed, scopes)
+
+
+def _is_only_shared() -> bool:
+    """A copy of the outbox in a tenant's schema would hide the real one, and nobody would deliver from it."""
+    from django_tenants.utils import get_public_schema_name, get_tenant_types, has_multi_type_tenants
+
+    if has_multi_type_tenants():
+        lists = {name: kind["APPS"] for name, kind in get_tenant_types().items()}
+    else:
+        lists = {get_public_schema_name(): settings.SHARED_APPS, "": settings.TENANT_APPS}
+    homes = {schema for schema, names in lists.items() if any(name.startswith(APP) for name in names)}
+    return homes == {get_public_schema_name()}
 
 
 def _database(alias: str) -> Iterator[CheckMessage]:
@@ -88,7 +104,7 @@ def _has_snapshots(alias: str) -> bool:
     return level in (IsolationLevel.REPEATABLE_READ, IsolationLevel.SERIALIZABLE)
 
 
-def _tasks(app: Any, parsed: Any) -> Iterator[CheckMessage]:
+def _tasks(app: Any, parsed: Any, scopes: Any) -> Iterator[CheckMessage]:
     from ..compat.internals import autodiscover
     from ..errors import ConfigError
     from ..runtime.calls import TaskConfig, is_idempotent
@@ -111,6 +127,6 @@ def _tasks(app: Any, parsed: Any) -> Iterator[CheckMessage]:
             yield Error("atomic=True needs CELERY_IDEM['store'] = \"django\".", obj=name, id="celery_idem.E006")
             continue
         try:
-            TaskConfig(task, parsed)
+            TaskConfig(task, parsed, scopes)
         except ConfigError as error:
             yield Error(str(error), id="celery_idem.E007")

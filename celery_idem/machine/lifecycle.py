@@ -24,6 +24,7 @@ def create(tx: Transaction, spec: JobSpec) -> Run:
     """A new run for the spec's key. It is the next one, if the current one still needs the key."""
     id = spec.id if spec.id and not tx.peek(spec.id, Record, guess=True) else new_id()
     run = tx.create(_TYPES[spec.kind](id=id, key=spec.key, sent_at=tx.now, parent=spec.parent, sent=False))
+    run.scope = spec.scope
     assign(tx, run, spec)
     if not (current := tx.holder(spec.key, guess=True)):
         tx.give_key(run)

@@ -168,6 +168,7 @@ def _wait_for_batches(tx: Transaction, run: Run) -> Run | None:
         return wait if batches else None
     wait = BatchWait(id=new_id(), key=key, lane=str(Lane(BATCH_WAIT)), parent=run.id, sent_at=tx.now, sent=run.sent)
     wait.member, wait.batches, wait.size, wait.has_parts = _copy(run, Interest()), batches, len(batches), True
+    wait.scope = run.scope
     tx.give_key(tx.create(wait))
     park(tx, wait)
     return wait

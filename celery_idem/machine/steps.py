@@ -39,6 +39,12 @@ def reader(tx: Transaction, flow: Flow) -> Callable[[int], JobSpec]:
     return lambda position: page(position - position % size)[position % size]
 
 
+def every(tx: Transaction, flow: Flow) -> tuple[JobSpec, ...]:
+    if not flow.steps:
+        tx.load_parts(flow.id, (f"steps{first}" for first in range(0, flow.size, _page_size(flow))))
+    return tuple(map(reader(tx, flow), range(flow.size)))
+
+
 def renew(tx: Transaction, flow: Flow, spec: JobSpec) -> None:
     """Take the steps of the send that resumes a flow. They have the same keys, but not always the same calls."""
     if not spec.steps or len(spec.steps) != flow.size:

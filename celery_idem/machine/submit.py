@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from ..errors import DamagedRecord, KeyConflict
 from ..model.housekeeping import Alias
-from ..model.keys import digest
+from ..model.keys import digest, scoped
 from ..model.rows import FOREVER, SECOND, Counts, Phase
 from ..model.runs import Damaged, Flow, Mode, Record, Run, Task
 from ..model.specs import Failure, JobSpec, Kind
-from . import lifecycle, outcomes, steps
+from . import conflicts, lifecycle, outcomes, steps
 from .schedule import due_time, expiry_time, schedule
 from .transaction import Transaction
 
@@ -50,7 +50,22 @@ def state_of(tx: Transaction, run: Run | None, spec: JobSpec | None) -> State:
         raise DamagedRecord(run.error and run.error.message)
     if run and spec and spec.fingerprint != run.fingerprint and state not in (State.FREE, State.UNDOING):
         raise KeyConflict(f"{run} has this idempotency key with other arguments. Use a new key for new work.")
+    if spec and state is State.FREE:
+        _check_unscoped(tx, spec)
+    elif run and spec and state is not State.UNDOING and (spec.ttl or state is not State.RUNNING):
+        conflicts.check_headers(tx, run, spec)
     return state
+
+
+def _check_unscoped(tx: Transaction, spec: JobSpec) -> None:
+    """Nobody knows which tenant a job from before scopes was for, so its work may be this very call's."""
+    if not (spec.unscoped and spec.ttl and spec.key == scoped(spec.unscoped, spec.scope)):
+        return
+    if (old := latest(tx, spec.unscoped)) and old.scope is None and _state_of(tx, old, None) is not State.FREE:
+        raise KeyConflict(
+            f"{old} is the same call, sent before scopes were in use. If it was for {spec.scope!r}, send this one "
+            "with scope=None. If it was for another tenant, forget that job."
+        )
 
 
 def _state_of(tx: Transaction, run: Run, spec: JobSpec | None) -> State:
@@ -140,6 +155,7 @@ def prefetch(tx: Transaction, specs: Sequence[JobSpec]) -> None:
     """Read all that submitting these specs begins with, at once."""
     tx.load((spec.id for spec in specs), guess=True)
     tx.load_holders((spec.key for spec in specs), guess=True)
+    tx.load_holders(spec.unscoped for spec in specs if spec.unscoped)
 
 
 def request(tx: Transaction, spec: JobSpec) -> tuple[Run, bool]:

@@ -14,6 +14,7 @@ from uuid import UUID
 
 from ..errors import BadArguments
 from . import codec
+from .specs import JobSpec
 
 
 class PerCall(enum.Enum):
@@ -28,6 +29,16 @@ _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 def digest(*parts: str) -> str:
     return blake2b("\0".join(parts).encode(errors="surrogatepass"), digest_size=16).hexdigest()
+
+
+def scoped(key: str, scope: str | None) -> str:
+    return digest(key, "scope", scope) if scope else key
+
+
+def set_key(spec: JobSpec, key: str) -> JobSpec:
+    """Give a spec this key, within its scope."""
+    spec.key, spec.unscoped = scoped(key, spec.scope), key if spec.scope else ""
+    return spec
 
 
 def nonce() -> str:
@@ -94,6 +105,8 @@ def checked_key(key: Any, owner: str) -> str:
 
 def chosen_key(key: Any, owner: str) -> str:
     """A key that a caller passes. It often comes from a URL or a header, so 42 and "42" are the same."""
+    if key is None or key == "":
+        raise BadArguments(f"The key given for {owner} is {key!r}. Pass a value, or leave the option out.")
     return checked_key(as_type(key, str), owner)
 
 

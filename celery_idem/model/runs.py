@@ -62,6 +62,7 @@ class Run(Record):
     current: bool = False  # Its key points at it.
 
     key: str = ""
+    scope: str | None = None  # As on JobSpec.
     next: str = ""  # The key's next run, which waits while this one is current, and has superseded it afterwards.
     after: str = ""  # For a next run: the one that it waits for.
     origin: str = ""  # Replaces the id as `seed`, in a run that was converted from an earlier format.

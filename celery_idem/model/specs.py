@@ -59,6 +59,9 @@ class LimitSpec(Stored):
 class JobSpec(Stored):
     id: str = ""  # For the run, if the call makes a new one. It tells a request delivered twice from two requests.
     key: str = ""
+    scope: str | None = None  # Its tenant; "" for none, and None where scopes are not in use.
+    unscoped: str = ""  # In a scope: the key that the call would have without one.
+    numbered: bool = False  # Its key stands for one call, as with PER_CALL, and not for its arguments.
     kind: Kind = Kind.TASK
     lane: str = ""
     args: str = field(default="", name="a")  # [args, kwargs]; for a relay, Celery's request.

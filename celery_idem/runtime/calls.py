@@ -16,12 +16,13 @@ from ..compat import internals
 from ..conf import ROUTING, Settings
 from ..errors import BadArguments, ConfigError, ResultUnavailable, to_seconds
 from ..model import codec
-from ..model.keys import PER_CALL, canonical, chosen_key, digest, new_id, nonce
+from ..model.keys import PER_CALL, canonical, chosen_key, digest, new_id, nonce, scoped, set_key
 from ..model.limits import Limit, as_limit
 from ..model.parameters import Parameters
 from ..model.retry import RetryPolicy, as_policies
 from ..model.rows import FOREVER, SECOND, Lane
 from ..model.specs import JobSpec, Kind, LimitSpec
+from .scopes import Scopes
 
 BEAT = "celery_beat_task"
 LONGEST_LANE = 500
@@ -38,8 +39,8 @@ def always_new(call: str) -> str:
 class TaskConfig:
     """A task's options, checked and merged with the settings."""
 
-    def __init__(self, task: Any, settings: Settings) -> None:
-        self.task, self.name = task, task.name
+    def __init__(self, task: Any, settings: Settings, scopes: Scopes) -> None:
+        self.task, self.name, self._scopes = task, task.name, scopes
         name = self.name
         configured = settings.for_task(name)
         self.parameters = Parameters(name, task.run, task.key, task.typing)
@@ -102,18 +103,20 @@ class TaskConfig:
         text = codec.dumps((args[partial:], kwargs), serializer, f"The arguments of {self.name}")
         spec = JobSpec(args=text, names=names, ttl=self.ttl, fail_on_crash=self.fail_on_crash)
         spec.lane, spec.partial = self.lane(args[partial:], kwargs, options), partial
+        spec.scope = self._scopes.of(options)
         if options:
             set_timing(spec, options, self.task.app)
         if spec.expires_in is None and not spec.expires_at and self.task.expires is not None:
             set_timing(spec, {"expires": self.task.expires}, self.task.app)
 
         key = self.task.key
-        if (chosen := options.get("idempotency_key")) is not None:
-            spec.key_text = "chosen" + chosen_key(chosen, self.name)
+        if "idempotency_key" in options:
+            spec.key_text = "chosen" + chosen_key(options["idempotency_key"], self.name)
         elif key is PER_CALL or (not key and self.ttl and (not named or BEAT in (options.get("headers") or ()))):
-            spec.key_text = "call" + number(digest(self.name, self._spelled(named, spec)))
+            spec.key_text = "call" + number(scoped(digest(self.name, self._spelled(named, spec)), spec.scope))
+            spec.numbered = True
         if partial and callable(key) and not spec.key_text:
-            spec.key = digest(self.name, "partial", self._spelled(named, spec))
+            set_key(spec, digest(self.name, "partial", self._spelled(named, spec)))
         else:
             self._identify(spec, named, args, kwargs)
         return spec
@@ -146,17 +149,17 @@ class TaskConfig:
             key = "key" + self.parameters.own_key(named, args, kwargs)
         else:
             key = "args" + self._spelled(named, spec)
-        spec.key, spec.limit = digest(self.name, key), self.limit_for(named)
+        set_key(spec, digest(self.name, key)).limit = self.limit_for(named, spec.scope)
         if not spec.partial:
             spec.key_text = ""
 
-    def limit_for(self, named: Mapping[str, Any]) -> LimitSpec | None:
+    def limit_for(self, named: Mapping[str, Any], scope: str | None) -> LimitSpec | None:
         limit = self.limit
         if not limit or not (limit.concurrency or limit.rate):
             return None
         value = canonical(self.parameters.value(named, limit.per)) if limit.per else ""
         id = digest("gate", limit.name or f"task {self.name}", value)
-        return limit.spec(id)
+        return limit.spec(scoped(id, scope) if limit.per else id)
 
     def lane(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> str:
         app = self.task.app
@@ -187,8 +190,8 @@ class TaskConfig:
 
 
 class TaskConfigs:
-    def __init__(self, app: Celery, settings: Settings) -> None:
-        self._app, self._settings = app, settings
+    def __init__(self, app: Celery, settings: Settings, scopes: Scopes) -> None:
+        self._app, self._settings, self._scopes = app, settings, scopes
         self._configs: dict[str, TaskConfig] = {}
 
     def __getitem__(self, name: str) -> TaskConfig:
@@ -196,7 +199,7 @@ class TaskConfigs:
             task = self._app.tasks[name]
             if not is_idempotent(task):
                 raise NotRegistered(name)
-            self._configs[name] = TaskConfig(task, self._settings)
+            self._configs[name] = TaskConfig(task, self._settings, self._scopes)
         return self._configs[name]
 
     def bind(self, step: JobSpec, result: str, identity: str) -> JobSpec:
@@ -206,7 +209,7 @@ class TaskConfigs:
                 value = codec.loads(result, codec.accepted_by(self._app))
                 return self[Lane.parse(step.lane).task].complete(step, value, identity)
             spelled = identity or (canonical(codec.loads(result)) if result[0] not in "!?" else result)
-            return replace(step, key=digest(step.key, spelled), partial=False)
+            return set_key(replace(step, partial=False), digest(step.unscoped or step.key, spelled))
         except (BadArguments, ResultUnavailable) as error:
             if isinstance(error.__cause__, MemoryError):  # No fault of the step's.
                 raise error.__cause__ from None
@@ -257,7 +260,8 @@ def add_headers(spec: JobSpec, args: Any, kwargs: Any, options: Mapping[str, Any
     integration = sentry and sentry.get_client().get_integration("celery")
     if integration and headers.pop("sentry-propagate-traces", integration.propagate_traces):
         headers.update(sentry.get_isolation_scope().iter_trace_propagation_headers(span=sentry.get_current_span()))
-    if signals.before_task_publish.receivers or signals.after_task_publish.receivers:
+    # The first receiver is the library's own, which gives plain messages their scope.
+    if len(signals.before_task_publish.receivers) > 1 or signals.after_task_publish.receivers:
         task, queue, _ = Lane.parse(spec.lane)
         spec.id = spec.id or new_id()
         headers.update(id=spec.id, task=task)

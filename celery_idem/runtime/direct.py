@@ -76,7 +76,8 @@ def _run(run: Execution) -> Any:
     reset = running.set(run)
     try:
         args, kwargs = engine.patiently(run.arguments)
-        with internals.as_current(task, run.request(called_directly=True, args=args, kwargs=kwargs)):
+        request = run.request(called_directly=True, args=args, kwargs=kwargs)
+        with engine.scopes.entered(run.job.scope), internals.as_current(task, request):
             return run.execute(args, kwargs)
     except LeaseLost as error:
         raise InProgress(str(error)) from None

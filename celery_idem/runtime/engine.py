@@ -15,7 +15,7 @@ from celery import Celery, current_app
 from celery.exceptions import SoftTimeLimitExceeded
 
 from .. import signals
-from ..conf import Settings
+from ..conf import UNSET, Settings
 from ..errors import ConfigError, StoreBusy, StoreRefused, StoreUnavailable
 from ..machine import upkeep, values
 from ..machine.transaction import MissingPart, Transaction, World
@@ -31,6 +31,7 @@ from . import calls
 from .background import log
 from .clock import Clock
 from .leases import Leases
+from .scopes import Scopes
 from .transactions import Transactions
 from .tries import Tries
 from .waker import Waker
@@ -70,7 +71,8 @@ class Engine:
         self.clock = Clock(self.store)
         self.leases = Leases(self.store, self.clock, settings.lease, self._ask_for_grace)
         self.waker = Waker(app, self.store, self.clock, settings.lease, partial(self.run_due, wait=False))
-        self.configs = calls.TaskConfigs(app, settings)
+        self.scopes = scopes_for(settings)
+        self.configs = calls.TaskConfigs(app, settings, self.scopes)
         # The test fixture replaces these two: how `Job.get` waits, and a moment at which to crash.
         self.sleep: Callable[[float], None] = self._wait
         self.before_record: Callable[[str], None] = lambda task: None
@@ -267,6 +269,15 @@ def open_redis(settings: Settings) -> Store:
     except ModuleNotFoundError as error:
         raise ConfigError('A Redis store needs the package\'s extra: "celery-idem[redis]"') from error
     return RedisStore(settings.store, settings.prefix)
+
+
+def scopes_for(settings: Settings) -> Scopes:
+    django = sys.modules.get("django.conf")
+    installed = django.settings.INSTALLED_APPS if django and django.settings.configured else ()
+    if settings.scope == UNSET and any(name.partition(".")[0] == "django_tenants" for name in installed):
+        schemas: Scopes = import_module("celery_idem.django.tenants").Schemas()
+        return schemas
+    return Scopes(settings.scope)
 
 
 def _transactions(engine: Engine) -> Transactions:

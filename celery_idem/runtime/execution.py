@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property, partial
 from inspect import iscoroutine
 from time import monotonic
@@ -139,9 +140,9 @@ class Execution:
             "delivery_info": {"exchange": "", "routing_key": queue, "priority": options.get("priority")},
             "headers": {},
         }
-        if job.headers:
+        if job.headers or job.scope is not None:
             # Some libraries look for headers at the top of a request, and some under `headers`.
-            headers = codec.loads(job.headers)
+            headers = {**codec.loads(job.headers or "{}"), **self.engine.scopes.headers(job.scope)}
             request = {**request, **headers, "id": job.id, "headers": headers}
         request.update(extra)
         return request
@@ -154,11 +155,15 @@ class Execution:
         except Exception as error:
             self.record(Outcome(Phase.FAILED, error=codec.dump_error(error)))
             return
-        reset = running.set(self)
-        try:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(self.engine.scopes.entered(self.job.scope))
+            except Exception as error:  # Its tenant has been deleted, or cannot be read just now.
+                self.engine.transactions.tidy()
+                self.record(self._judge(error))
+                return
+            stack.callback(running.reset, running.set(self))
             traced = tracer(self.job.id, args, kwargs, request)
-        finally:
-            running.reset(reset)
         if not self.done:  # `before_start` or the result backend raised before the body, or recording after it.
             cause = traced.info.retval if traced.info else traced.retval.exception
             known = None if self.config.task.atomic else self.outcome  # An atomic body's has been rolled back.
@@ -243,7 +248,7 @@ class Execution:
             value = self.config.task.idem_body(*args, **kwargs)
             if iscoroutine(value):
                 self.engine.transactions.tidy_for_async()
-                value = asyncio.run(value)
+                value = asyncio.run(self.engine.scopes.awaited(self.job.scope, value))
         except asyncio.CancelledError as error:
             raise RuntimeError(f"{self.job} was cancelled by its own event loop") from error
         finally:

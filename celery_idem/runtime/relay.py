@@ -39,7 +39,8 @@ def send_on(engine: Engine, relay: Relay, events: Events | None, is_eager: bool)
         request.delivery_info = {"is_eager": is_eager, "priority": Lane.parse(relay.lane).options.get("priority")}
         if events:
             events.received(request.id, Kind.RELAY.task, (request.task, member.run), {}, vars(request))
-        outcome = _tell_celery(engine, member, request) if is_eager else _traced(engine, relay, member, request)
+        with engine.scopes.entered(relay.scope):
+            outcome = _tell_celery(engine, member, request) if is_eager else _traced(engine, relay, member, request)
         if events:
             events.outcome(request.id, outcome)
     except StoreUnavailable:

@@ -77,7 +77,8 @@ def _set_aside(tx: Transaction, claimed: Run) -> None:
 def _limit(run: Execution) -> LimitSpec | None:
     """The limit by this worker's settings, which may be newer than the sender's."""
     try:
-        return run.config.limit_for(run.config.parameters.by_name(*run.engine.patiently(run.arguments)))
+        named = run.config.parameters.by_name(*run.engine.patiently(run.arguments))
+        return run.config.limit_for(named, run.job.scope)
     except Exception:
         return run.job.limit  # The sender's. If the error lasts, the run fails on it, visibly.
 

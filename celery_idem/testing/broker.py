@@ -8,7 +8,7 @@ from celery import Celery
 from celery.utils.nodenames import gethostname
 from kombu import serialization
 
-from ..bridge import native
+from ..bridge import native, scopes
 from ..compat import internals
 from ..model.rows import SECOND
 from ..runtime.calls import is_idempotent
@@ -22,6 +22,7 @@ class Offline:
 
     def keep(self, producer: Any, name: str, message: Any, **options: Any) -> None:
         headers = {**message.headers, **(options.get("headers") or {})}
+        scopes.add_scope(Engine.of(self._app), headers)
         kind, encoding, text = serialization.dumps(
             message.body, options.get("serializer") or self._app.conf.task_serializer
         )

@@ -1,0 +1,111 @@
+"""Which tenant a call is for. A scope is a tenant's name, "" for no tenant, or None where scopes are not in use."""
+
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from kombu.utils.imports import symbol_by_name
+
+from ..compat import internals
+from ..errors import BadArguments, ConfigError
+
+T = TypeVar("T")
+LONGEST = 255
+
+
+class _Inherited(NamedTuple):
+    scope: str | None  # The running job's.
+    found: str | None  # What the project's function said as the job began. Any other answer is a switch of tenant.
+
+
+_inherited: ContextVar[_Inherited | None] = ContextVar("inherited", default=None)
+
+
+class Scopes:
+    header = "celery_idem_scope"  # Carries the scope in Celery's own messages.
+
+    def __init__(self, function: Callable[[], str | None] | str | None) -> None:
+        self._given = function
+
+    @cached_property
+    def _function(self) -> Callable[[], str | None]:
+        """Imported on first use, since it may well live beside the project's models."""
+        try:
+            function: Callable[[], str | None] = symbol_by_name(self._given)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ConfigError(f"CELERY_IDEM['scope'] cannot be imported: {error}") from error
+        if not callable(function):
+            raise ConfigError(f"CELERY_IDEM['scope'] must name a function, not {function!r:.80}")
+        return function
+
+    def verify(self) -> None:
+        if self._given:
+            self._function  # noqa: B018
+
+    def current(self) -> str | None:
+        """The scope of a call that is made here and names none."""
+        inherited = _inherited.get()
+        if not self._given:
+            return inherited.scope if inherited else self._carried()
+        if inherited and self._glance() == inherited.found:
+            return inherited.scope
+        scope = self._ask()
+        return scope if scope or inherited else self._carried() or ""
+
+    def of(self, options: Mapping[str, Any]) -> str | None:
+        """The scope of a call with these options of `apply_async`."""
+        if "scope" in options:
+            return self.named(options["scope"])
+        if options and self.header in (options.get("headers") or ()):
+            return self.named(options["headers"][self.header] or None)
+        return self.current()
+
+    def named(self, name: object) -> str | None:
+        if name is None:
+            return "" if self._given else None
+        if not _is_name(name):
+            raise BadArguments(f"A scope must be None, or printable text up to {LONGEST} characters: {name!r:.80}")
+        return str.__str__(name)
+
+    def headers(self, scope: str | None) -> dict[str, str]:
+        return {} if scope is None else {self.header: scope}
+
+    @contextmanager
+    def entered(self, scope: str | None) -> Iterator[None]:
+        """Run code on behalf of a job in this scope."""
+        reset = _inherited.set(_Inherited(scope, self._glance() if self._given else None))
+        try:
+            yield
+        finally:
+            _inherited.reset(reset)
+
+    async def awaited(self, scope: str | None, body: Awaitable[T]) -> T:
+        """The same for an async body, inside `entered`."""
+        return await body
+
+    def _ask(self) -> str:
+        name = self._function()
+        if name is not None and not _is_name(name):
+            raise ConfigError(
+                f"CELERY_IDEM['scope'] must return None, or printable text up to {LONGEST} characters: {name!r:.80}"
+            )
+        return self.named(name) or ""
+
+    def _glance(self) -> str | None:
+        """None if the function raises, as one that reads the current request does on a worker."""
+        try:
+            return self._ask()
+        except Exception:
+            return None
+
+    def _carried(self) -> str | None:
+        """A plain task passes on the scope of its message, so that a canvas keeps it across plain steps."""
+        task = internals.worker_task()
+        name = task and (task.request.get(self.header) or (task.request.headers or {}).get(self.header))
+        return self.named(name) if name else None
+
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and 0 < len(name) <= LONGEST

@@ -111,7 +111,7 @@ def _waits_again(tx: Transaction, run: Run, interest: Interest) -> Run | None:
     flow = interests.flow_of(tx, interest)
     if not flow or isinstance(flow, Relay) or interests.went_back(flow, interest):
         return None
-    if flow.ended and interest.position != UNDO and interests.is_left_behind(tx, flow):
+    if isinstance(flow, Chain) and flow.ended and interest.position != UNDO and interests.is_left_behind(tx, flow):
         return None  # A nested chain would ship an order whose charge the chain round it has refunded.
     part = tx.part(flow.id, interest.slot) if not flow.revoked or interest.position == UNDO else None
     member = part and load_member(part.data)

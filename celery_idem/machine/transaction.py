@@ -16,7 +16,7 @@ from ..errors import DamagedRecord
 from ..model.housekeeping import Trash
 from ..model.keys import digest
 from ..model.records import dump, load
-from ..model.rows import MEMBER_STATES, PENDING, ZERO, Counts, Lane, Phase, Row
+from ..model.rows import MEMBER_STATES, NEVER, PENDING, ZERO, Counts, Lane, Phase, Row
 from ..model.runs import Flow, Record, Run
 from ..model.specs import Failure, JobSpec
 from ..stores import DROP_STEP, KEEP_DUE, Change, Claim, Part, Store, Write
@@ -82,6 +82,7 @@ class Transaction:
         self._snapshot, self._known = snapshot, snapshot.records
         self._records: dict[str, Record | None] = {}
         self._holders: dict[str, str] = {}
+        self._free: set[str] = set()  # Keys that it has been told have no run.
         self._checked: set[str] = set()
         self._touched: set[str] = set()
         self._counts: dict[str, Counts] = {}
@@ -151,8 +152,15 @@ class Transaction:
         if key not in self._holders:
             self.load_holders((key,), guess)
         id = self._holders.get(key) or self._snapshot.holders[key]
+        if not id:
+            self._free.add(key)
         run = self.get(id, Run) if id else None
         return run if run and run.current else None
+
+    @property
+    def misled(self) -> bool:
+        """It took a key for free and has since read that key's run, so no conflict would show the mistake."""
+        return any(self._snapshot.holders.get(key) for key in self._free)
 
     def give_key(self, run: Run) -> None:
         run.current, self._holders[run.key] = True, run.id
@@ -281,8 +289,10 @@ class Transaction:
             write.was_joined = old.counts.joined
         if new is None:
             return write
-        if old and old.counts.open > 1 and id in self._ended_members and new.phase is Phase.PARKED:
-            new.due = self.now  # Its other members may have ended since it was read, and a written row is not drained.
+        # The store does not drain a written row. Its last member has ended here, or the others may have meanwhile.
+        drained = old and (old.counts.open > 1 or (not new.counts.open and new.due >= NEVER))
+        if drained and id in self._ended_members and new.phase is Phase.PARKED:
+            new.due = self.now
         write.index, write.token, write.data, write.add = new.index, new.token, dump(new), self._counts.get(id, ZERO)
         leased = old and new.token and (old.token, old.due, old.index) == (new.token, new.due, write.index)
         write.due = KEEP_DUE if leased else new.due

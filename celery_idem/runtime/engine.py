@@ -157,6 +157,8 @@ class Engine:
                 upkeep.advance_notified(tx, tries.stuck)
                 if last:
                     last(tx)
+                if tx.misled:
+                    continue
                 written, reply = self._commit(tx)
             except (upkeep.Stuck, MissingPart) as error:
                 tries.raised(error)

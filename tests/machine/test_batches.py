@@ -464,3 +464,15 @@ def test_a_retried_chain_waits_anew_for_batches_once_its_wait_was_forgotten(loca
     flow.retry()
     local.drain()
     assert (flow.get(), ledger.values("broken")) == ("done", ["row", "row"])
+
+
+def test_a_batch_ends_when_one_commit_ends_its_last_member_and_has_a_chain_await_it(local):
+    def fill():
+        with Batch() as batch:
+            batch.add(echo.s(1))
+
+    bodies["fill"] = fill
+    flow = chain(echo.si(1), perform.si("fill"), add.si(1, 2)).delay()
+    perform("fill")
+    local.drain()
+    assert flow.get() == 3

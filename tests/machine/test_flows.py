@@ -8,6 +8,7 @@ from celery_idem import (
     PER_CALL,
     Batch,
     Deadlock,
+    IdempotentTask,
     RetryPolicy,
     chain,
     chord,
@@ -507,3 +508,21 @@ def test_a_revoked_step_keeps_its_undo_when_its_flow_is_sent_again(local):
     next(job.members()).retry()
     local.drain()
     assert ledger.values("pay") == ledger.values("refund") == ["first"]
+
+
+def test_a_step_is_not_repeated_when_the_large_result_that_it_takes_is_its_own(site, local):
+    @site.app.task(base=IdempotentTask, shared=False, key="month")
+    def report(*earlier, month):
+        ledger.note("report", month)
+        return "x" * 3000
+
+    @site.app.task(base=IdempotentTask, shared=False, bind=True)
+    def latest_report(self, month):
+        return self.replace(report.si(month=month))
+
+    # So many wait that the last is told in a commit of its own, which has not read the report's run.
+    for number in range(10):
+        chain(latest_report.si(1), echo.si(number)).delay()
+    job = chain(latest_report.si(1), report.s(month=1)).delay()
+    local.drain()
+    assert (job.state, ledger.values("report")) == ("SUCCESS", [1])

@@ -14,6 +14,10 @@ def in_states(player, *states, task=None):
     return [job for state in states for job in player.listed(state=state, task=task)]
 
 
+def failed_undos(player):
+    return in_states(player, "FAILURE", "REVOKED", task="programs.refund")
+
+
 def names(jobs):
     return [f"{job.name} {job.kwargs} {job.id[:6]} is {job.state}" for job in jobs]
 
@@ -21,12 +25,14 @@ def names(jobs):
 def settle(player):
     """Run and wait until nothing is open, or time changes nothing. Returns the jobs that are still open."""
     idle = 0
-    for _ in range(200):
+    for round in range(200):
         before = len(player.trace)
         player.play(Action("drain"))
         idle = idle + 1 if len(player.trace) == before + 1 else 0
         waiting = in_states(player, "PENDING", "STARTED", "RETRY")
         if not waiting or idle > 6:  # Each countdown in a nest of flows takes a round.
+            return waiting
+        if round > 6 and failed_undos(player):  # A job that calls the step directly tries again until it is undone.
             return waiting
         player.play(Action("wait", (11 * MINUTE,)))
     raise AssertionError(f"No job runs for ever: {names(waiting)}")
@@ -38,7 +44,7 @@ def come_to_rest(player):
     waiting = settle(player)
     player.mend("refund")
     for _ in range(ROUNDS):  # An undo that has failed is the one thing that an open job may wait for.
-        if undos := in_states(player, "FAILURE", "REVOKED", task="programs.refund"):
+        if undos := failed_undos(player):
             for undo in undos:
                 player.play(Action("act", ("retry", undo)))
             waiting = settle(player)

@@ -23,6 +23,8 @@ class Generator:
         self.features |= {name for name in ("twice", "outage", "shared") if self.random.random() < 0.25}
         if self.random.random() < 0.3:  # An operator who does a great deal.
             self.features |= {"retry", "revoke", "resolve", "forget", "busy"}
+        if self.random.random() < 0.4:  # Chains that compete for steps, which is where undoing is hardest.
+            self.features |= {"undo", "shared", "meanwhile", "group", "large", "failing"}
         self.works, self.nested, self.keys = [], [], 0
 
     def maybe(self, feature, chance):
@@ -35,7 +37,11 @@ class Generator:
         for name in "abcdefgh"[: self.random.randint(3, 8)]:
             self.works.append(self.work(name))
         self.shapes = [self.sendable() for _ in range(self.random.randint(1, 4))]
-        actions = [Action("send", (self.shapes[0],)), *(self.action(0) for _ in range(self.random.randint(4, 24)))]
+        first = self.shapes if "failing" in self.features else self.shapes[:1]
+        actions = [
+            *(Action("send", (shape,)) for shape in first),
+            *(self.action(0) for _ in range(self.random.randint(4, 24))),
+        ]
         inline, small = self.random.choice([1, 1, 2, 3, None]), self.random.random() < 0.3
         return Program(self.seed, inline, small, tuple(self.works), tuple(actions))
 
@@ -129,6 +135,7 @@ class Generator:
     def plain(self):
         choose, number = self.random.choice, self.random.randrange(60)
         verbs = ["send"] * 2 + ["run"] * 7 + ["drain", "spoil", "sweep", *self.some([*ACTIONS, "alone"])]
+        verbs += ["send", "send", "spoil", "drain", "drain"] * ("failing" in self.features)
         verbs += self.some(["retry", "revoke", "resolve", "forget"]) * (3 if "busy" in self.features else 1)
         match verb := choose(verbs):
             case "send":

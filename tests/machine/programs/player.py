@@ -320,7 +320,9 @@ class Player:
             effect = books.effect(work, given, key) if outcome != "fail" else None
             if work.does:
                 self.learn(work.inner)
-                books.ask(work.inner, key if work.task != "sync" else object())
+                # Each attempt sends new messages for Celery's own canvas, and nothing matches those.
+                anew = work.task == "sync" or (work.does == "send" and getattr(work.inner, "native", False))
+                books.ask(work.inner, object() if anew else key)
                 self.use_inner(work, outcome)
         if outcome == "succeed" or work.does == "replace":
             effect.returned, effect.job = True, current_job().id

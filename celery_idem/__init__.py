@@ -15,8 +15,11 @@ if TYPE_CHECKING:
     from .api.job import Job as Job
     from .api.job import get_job as get_job
     from .api.queries import find_jobs as find_jobs
+    from .api.workflow import remember as remember
+    from .api.workflow import sleep as sleep
     from .bridge.task import IdempotentTask as IdempotentTask
     from .bridge.task import idempotent_task as idempotent_task
+    from .bridge.workflow_task import workflow as workflow
     from .errors import BadArguments as BadArguments
     from .errors import Cancelled as Cancelled
     from .errors import ConfigError as ConfigError
@@ -51,6 +54,8 @@ else:
         "model.runs": "BatchStatus",
         "model.retry": "RetryPolicy",
         "bridge.task": "IdempotentTask idempotent_task",
+        "bridge.workflow_task": "workflow",
+        "api.workflow": "remember sleep",
         "api.current": "current_job",
     }
     _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}

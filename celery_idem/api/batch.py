@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from types import TracebackType
 from typing import Any
 
@@ -16,14 +16,21 @@ from ..machine.transaction import Transaction
 from ..model.keys import chosen_key, digest, new_id, scoped, set_key
 from ..model.runs import Run
 from ..model.specs import JobSpec, Kind
-from ..runtime.current import Calls, numbering, running
+from ..runtime.asking import hand_down
+from ..runtime.current import Calls, note_sender, numbering, running
 from ..runtime.direct import lease
 from ..runtime.eager import eagerly
 from ..runtime.engine import Engine
+from ..runtime.guards import replaying
 from ..runtime.recovery import reclaim_for_caller
-from ..runtime.sending import Entry, chunks, defer, note_sender
+from ..runtime.replay import Pass
+from ..runtime.sending import Entry, chunks, defer
 from .flows import Compiler, Flow, app_of
 from .job import Job
+
+
+def _each(members: Any) -> Iterable[Any]:
+    return [members] if isinstance(members, dict | Flow) or not isinstance(members, Iterable) else members
 
 
 class OpenBatch:
@@ -40,11 +47,11 @@ class OpenBatch:
 
     def add(self, members: Any) -> None:
         """Add a signature, a flow, or any iterable of them. They start at once; an iterable is much faster."""
-        if isinstance(members, dict | Flow) or not isinstance(members, Iterable):
-            members = [members]
-        for chunk in chunks(map(self._compiler.spec, members)):
+        for chunk in chunks(map(self._compiler.spec, _each(members))):
             for spec in chunk:
                 note_sender(spec)
+                if isinstance(self._run, Pass):
+                    hand_down(self._run, spec)
             self._feed(replace(self._target, adds=tuple(chunk)))
 
     def _feed(self, step: Feed) -> None:
@@ -98,6 +105,8 @@ class Batch(OpenBatch):
         self._next_id = new_id()
         super().__init__(engine, Feed())
         self._block: ExitStack | None = None
+        # In a workflow a wait can end the block at any line, so the batch is opened and filled when the block ends.
+        self._held: list[Any] | None = None
 
     @cached_property
     def job(self) -> Job[Any]:
@@ -110,8 +119,11 @@ class Batch(OpenBatch):
 
     def __enter__(self) -> "Batch":
         engine, run = self._engine, running.get()
-        if self._block:
+        if self._block or self._held is not None:
             raise InProgress("This batch is already open")
+        if replaying.get():
+            self._held = []
+            return self
         self._target = Feed(block=replace(self._spec, id=self._next_id, parent=run.job.id if run else ""))
         self._next_id, self._run = new_id(), run
         if found := self._holder():
@@ -126,13 +138,26 @@ class Batch(OpenBatch):
         return self
 
     def add(self, members: Any) -> None:
-        if not self._block:
+        if self._held is not None:
+            self._held += _each(members)
+        elif self._block:
+            super().add(members)
+        else:
             raise IdemError("A batch is filled inside its `with` block, or through current_job().batch")
-        super().add(members)
+
+    def _fill(self, members: list[Any]) -> str:
+        with self:
+            self.add(members)
+        return self.job.id
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if self._held is not None and (workflow := replaying.get()):
+            members, self._held = self._held, None
+            if not error:
+                self.job = Job(self._engine, workflow.adopt("Batch", self._spec.key, partial(self._fill, members)))
+            return
         assert self._block
         block, self._block = self._block, None
         # After an error, the batch is not closed whether or not this goes through. The error matters more.

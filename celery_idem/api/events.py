@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from copy import copy
+from datetime import timedelta
 from threading import RLock
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -13,6 +14,7 @@ from ..runtime.calls import is_idempotent
 from ..runtime.current import numbering
 from ..runtime.engine import Engine
 from ..runtime.sending import send
+from . import publications
 from .flows import Compiler
 from .job import Job
 
@@ -26,10 +28,10 @@ _importing = RLock()
 class Event:
     """Events with one name are one event, so a subscriber need not import the publisher's object either."""
 
-    def __init__(self, name: str, app: Celery | None = None) -> None:
+    def __init__(self, name: str, app: Celery | None = None, *, key: str | None = None) -> None:
         if not isinstance(name, str) or not name:
             raise ValueError(f"An event needs a name, not {name!r}")
-        self.name, self._app = name, app
+        self.name, self._app, self.key = name, app, publications.declare(name, key)
         self._options: dict[str, Any] = {}
 
     def __repr__(self) -> str:
@@ -57,7 +59,12 @@ class Event:
             raise TypeError(f"{plain[0]} subscribes to {self.name}, so it must be an @idempotent_task")
         compiler = Compiler(engine, numbering())
         specs = [compiler.spec(task.si(*args, **kwargs), **self._options) for task in tasks.values()]
-        return [Job.of(engine, spec, receipt) for spec, receipt in zip(specs, send(engine, specs), strict=True)]
+        receipts = send(engine, [*specs, *publications.specs(engine, self.name, self._options, args, kwargs)])
+        return [Job.of(engine, spec, receipt) for spec, receipt in zip(specs, receipts, strict=False)]
+
+    def wait(self, value: Any, timeout: float | timedelta | None = None) -> dict[str, Any] | None:
+        """In a workflow: the arguments of the next publication for this value of the key, or None after `timeout`."""
+        return publications.wait(self.name, self.key, self._options, value, timeout)
 
 
 def import_task_modules(app: Celery) -> None:

@@ -15,6 +15,7 @@ from ..model.specs import DEFAULT_TTL, JobSpec, Kind
 from ..runtime.calls import Numbering, add_headers, always_new, set_timing
 from ..runtime.current import Calls, numbering
 from ..runtime.engine import Engine
+from ..runtime.guards import replaying
 from ..runtime.sending import send, weight
 from .job import Job
 
@@ -153,7 +154,7 @@ class Compiler:
 
     def __init__(self, engine: Engine, number: Numbering, repeatable: bool = False) -> None:
         self._engine, self._number = engine, number
-        self._anew = number if repeatable else always_new
+        self._anew = number if repeatable or replaying.get() else always_new
 
     def spec(self, node: Any, given: Given = NOTHING, **options: Any) -> JobSpec:
         spec = self._compile(node, given, options, 0)

@@ -43,6 +43,7 @@ from ..model.runs import Batch, BatchStatus, Flow, Group, Record, Relay, Run, Ta
 from ..model.specs import JobSpec, Kind
 from ..runtime.eager import eagerly
 from ..runtime.engine import Engine
+from ..runtime.guards import replaying
 from ..runtime.sending import Receipt
 
 R = TypeVar("R")
@@ -220,6 +221,8 @@ class Job(Generic[R]):
     ) -> R:
         """Wait until the job has ended, and return its result or raise its error."""
         began, limit = monotonic(), timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if workflow := replaying.get():
+            return workflow.get(self.id, limit, propagate)  # type: ignore[no-any-return]
         while (record := self._read()).phase not in ENDED:
             if self._in_outbox and self._engine.transactions.is_open():
                 raise RuntimeError(f"{record} starts after this transaction commits, so it cannot be awaited in it")
@@ -268,9 +271,12 @@ class Job(Generic[R]):
                 if state is None or state in ENDINGS or job.snapshot.state == state:
                     yield job
 
-    def retry(self) -> bool:
-        """Run a failed or revoked job again, or a waiting one now. A flow resumes. Raises Superseded on an old run."""
-        return self._act(actions.retry)
+    def retry(self, *, rewind: bool | None = None) -> bool:
+        """Run a failed or revoked job again, or a waiting one now. A flow resumes. Raises Superseded on an old run.
+
+        `rewind` is for a workflow that has handled a step's error: whether to run that step again.
+        """
+        return self._act(partial(actions.retry, rewind=rewind))
 
     def revoke(self, terminate: bool = False, signal: str | None = None, **ignored: Any) -> bool:
         """Cancel the job. A body that has begun runs to its end, unless `terminate` kills its process."""
@@ -319,7 +325,7 @@ class _Member(Job[Any]):
 def remembered(member: Member, own: Run | None) -> Run:
     """A member's own run, or else one made from its flow's copy: if the run is gone, or the flow left it unfinished."""
     own = own if own and own.phase in STATES else None
-    if own and (member.state == PENDING or member.ended):
+    if own and (member.state == PENDING or member.ended) and not (member.withdrawn and member.error):
         return own
     kept = copy(own) if own else Task(id=member.run, lane=str(Lane(member.task)), undo=member.undo)
     kept.phase, kept.due = ENDINGS.get(member.state, Phase.READY), member.ended
@@ -328,7 +334,7 @@ def remembered(member: Member, own: Run | None) -> Run:
 
 
 def _unsent(spec: JobSpec) -> Run:
-    if spec.kind is Kind.TASK:
+    if spec.kind in (Kind.TASK, Kind.WORKFLOW, Kind.PUBLICATION):
         return Task(id=spec.id, lane=spec.lane, parent=spec.parent, args=spec.args, scope=spec.scope)
     if spec.kind is Kind.RELAY:
         return _unsent(spec.steps[0])

@@ -135,6 +135,7 @@ class Wake(internals.Message):
             token=nonce(),
             worker=self.hostname,
             alone=bool(bucket or worker.max_tasks_per_child or any(limit and limit < SHAREABLE for limit in limits)),
+            limit=min(filter(None, limits), default=None),
             queues=[queue.name for queue in consumer.task_consumer.queues],
             events=self.task.send_events and are_enabled(self.eventer),
         )

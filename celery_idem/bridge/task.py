@@ -20,11 +20,12 @@ from ..model.keys import KeyOption
 from ..model.limits import Limit
 from ..model.retry import RetryPolicy
 from ..model.rows import PENDING, RETRY, Lane
-from ..model.specs import DEFAULT_TTL, JobSpec
+from ..model.specs import DEFAULT_TTL, JobSpec, Kind
 from ..runtime import direct
 from ..runtime.calls import add_headers, always_new
 from ..runtime.current import numbering, running
 from ..runtime.engine import Engine
+from ..runtime.guards import replaying
 from ..runtime.sending import chunks, send
 from . import hooks, messages, native, scopes  # noqa: F401  (importing `hooks` and `scopes` installs them)
 
@@ -42,6 +43,7 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
     on_crash: Literal["retry", "fail"] = "retry"
     limit: Limit | None = None
     retry_policies: RetryPolicy | Sequence[RetryPolicy] | None = None  # The option `retry`.
+    idem_kind = Kind.TASK
 
     # Celery's own retry options, which become policies.
     autoretry_for: Sequence[type[BaseException]] = ()
@@ -75,6 +77,10 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
             run = running.get()
             if run and run.config.task is self and not run.begun:
                 return run.traced(args, kwargs)
+            if workflow := replaying.get():
+                return workflow.step(self.__spec(workflow.engine, args, kwargs, {}))
+            if self.idem_kind is Kind.WORKFLOW:
+                raise RuntimeError(f"{self.name} is a workflow, which may wait for days. Send it with .delay().")
             return direct.call(Engine.of(self.app), self.name, args, kwargs)
 
         cls.__call__, cls.idem_body = guarded, inner  # type: ignore[method-assign]

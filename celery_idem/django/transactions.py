@@ -4,7 +4,7 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import copy_context
 from functools import cached_property, partial
 from time import monotonic
@@ -30,6 +30,7 @@ from .joined import CallersStore, StoreInTest
 from .outbox import PAGE, Outbox, Page
 from .store import SqlStore
 from .testcase import forbidden, in_test, in_transaction, on_commit
+from .writes import watching_writes
 
 APP = "celery_idem.django"
 NO_APP = f"Add {APP!r} to INSTALLED_APPS and migrate: sends in transactions need its outbox, with either store"
@@ -215,6 +216,9 @@ class DjangoTransactions(Transactions):
         finally:
             if manual:
                 connection.set_autocommit(False)
+
+    def on_write(self, check: Callable[[], None]) -> AbstractContextManager[object]:
+        return watching_writes(check)
 
     def after_commit(self, action: Callable[[], None]) -> None:
         on_commit(connections[self._alias], action)

@@ -6,14 +6,15 @@ from ..model.interests import UNDO
 from ..model.rows import Phase
 from ..model.runs import Batch, Damaged, Mode, Record, Relay, Run, Task
 from ..model.specs import Failure
-from . import interests, lifecycle, limiter, outcomes, values
+from . import interests, lifecycle, limiter, outcomes, values, workflow
 from .schedule import park, schedule
 from .transaction import Transaction
 
 
-def retry(tx: Transaction, run: Run) -> bool:
+def retry(tx: Transaction, run: Run, rewind: bool | None = None) -> bool:
     """Run a failed or revoked job again, end a wait for a retry or a countdown, or resume a flow."""
     _refuse_if_superseded(run)
+    workflow.prepare_retry(tx, run, rewind)
     if run.phase in (Phase.LATER, Phase.BACKOFF) or (run.phase is Phase.NEXT and run.due > tx.now):
         schedule(tx, run, tx.now)
     elif run.phase in (Phase.FAILED, Phase.CANCELLED):

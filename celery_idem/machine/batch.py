@@ -3,7 +3,7 @@
 from ..errors import Cancelled, InProgress, JobNotFound, KeyConflict
 from ..model.keys import digest
 from ..model.rows import SECOND, Phase
-from ..model.runs import Batch, Run, Task
+from ..model.runs import Batch, Replaced, Run, Task
 from ..model.specs import JobSpec
 from ..model.stored import Stored
 from . import attempts, lifecycle, members, outcomes, submit
@@ -74,7 +74,7 @@ def _open(tx: Transaction, step: Feed, token: str) -> Run:
     if not token:
         submit.leave_alias(tx, step.block.id, batch)
     opener = tx.get(step.opener, Task)
-    if opener and (opener.ended or opener.has_members):
+    if opener and (opener.ended or isinstance(opener, Replaced)):
         opener = None  # The outbox was late, and no retry of that job is coming to continue the batch.
     if opener and batch.id not in opener.batches:
         opener.batches += (batch.id,)

@@ -11,13 +11,14 @@ from ..model.rows import FOREVER, Phase
 from ..model.runs import Batch, Chain, Damaged, Flow, Group, Mode, Record, Relay, Run, Task
 from ..model.specs import Failure, JobSpec
 from ..model.stored import encode
-from . import interests, limiter, outcomes, steps, values
+from ..model.workflows import Publication, Workflow
+from . import channels, interests, limiter, outcomes, steps, values
 from .schedule import due_time, expiry_time, park, schedule
 from .transaction import Transaction
 
 R = TypeVar("R", bound=Run)
 READABLE = 600  # Seconds for which a result can be read whatever the settings, so that `get()` works.
-_TYPES = {kind.kind: kind for kind in (Task, Chain, Group, Batch, Relay)}
+_TYPES = {kind.kind: kind for kind in (Task, Chain, Group, Batch, Relay, Workflow, Publication)}
 
 
 def create(tx: Transaction, spec: JobSpec) -> Run:
@@ -26,6 +27,10 @@ def create(tx: Transaction, spec: JobSpec) -> Run:
     run = tx.create(_TYPES[spec.kind](id=id, key=spec.key, sent_at=tx.now, parent=spec.parent, sent=False))
     run.scope = spec.scope
     assign(tx, run, spec)
+    if isinstance(run, Workflow):
+        channels.note_open(tx, run)
+    elif isinstance(run, Publication):
+        run.channel = spec.channel
     if not (current := tx.holder(spec.key, guess=True)):
         tx.give_key(run)
     elif _needs_key(current):
@@ -135,6 +140,8 @@ def _end(tx: Transaction, run: Run, phase: Phase) -> None:
         if run.borrowed:
             run.sent, run.borrowed = run.sent or phase is Phase.SUCCEEDED, 0
         let_go_of_batches(tx, run)
+        if isinstance(run, Workflow):
+            channels.note_ended(tx, run, resumable=phase is Phase.FAILED)
     if run.next:
         _start_next(tx, run)
     outcomes.tell_flows(tx, run)
@@ -202,6 +209,8 @@ def delete(tx: Transaction, run: Run) -> None:
     """Free an ended run's key, and delete it. If a flow still needs its record, it is only hidden."""
     if (before := tx.get(run.after, Run)) and before.next == run.id:
         before.next = ""
+    if isinstance(run, Workflow):
+        channels.note_ended(tx, run, resumable=False)
     untold = run.counts.joined > 0
     needed = (run.succeeded or untold) and interests.is_wanted(tx, run, interests.Need.RECORD)
     run.phase, run.keep, run.after = Phase.FORGOTTEN, READABLE, ""

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ..errors import Cancelled, DamagedRecord, Deadlock, JobNotFound, KeyConflict
+from ..errors import Cancelled, DamagedRecord, Deadlock, FlowError, JobNotFound, KeyConflict
 from ..model.interests import Interest, Member, load_member
 from ..model.keys import digest
 from ..model.rows import FAILURE, PENDING, REVOKED, SUCCESS, Lane, Phase
@@ -47,7 +47,7 @@ def send(tx: Transaction, flow: Run, slot: str, position: int, spec: JobSpec, be
     else:
         wait_for(tx, flow, interest, spec, same)
     # A step that failed with a result which has since been undone must not be retried along with other failures.
-    if earlier and not same and _is_abandoned(tx, earlier):
+    if earlier and not same and is_abandoned(tx, earlier):
         lifecycle.revoke(tx, earlier)
         earlier.frees_key = True
 
@@ -87,7 +87,7 @@ def wait_for(tx: Transaction, flow: Run, interest: Interest, spec: JobSpec | Non
             run, _ = submit.submit(tx, replace(spec, parent=flow.id), flow.forced)
     except MissingPart:
         raise
-    except (KeyConflict, Deadlock, DamagedRecord) as error:
+    except (KeyConflict, Deadlock, DamagedRecord, FlowError) as error:
         task = Lane.parse(spec.lane).task if spec else ""
         if run:
             interests.withdraw(tx, run, flow.id, interest.slot)
@@ -121,7 +121,7 @@ def _call_off(tx: Transaction, flow: Run, part: Part) -> None:
     elif interest.state == PENDING:
         interest = outcomes.mark(tx, interest, replace(listed, state=REVOKED, task=run.task))
         interests.save(tx, run, replace(interest, withdrawn=True))
-    elif interest.state == FAILURE and _is_abandoned(tx, run, flow.id):
+    elif interest.state == FAILURE and is_abandoned(tx, run, flow.id):
         interests.save(tx, run, outcomes.mark(tx, interest, replace(listed, state=PENDING, error=None)))
         lifecycle.revoke(tx, run)
         run.frees_key = flow.frees_key
@@ -129,7 +129,7 @@ def _call_off(tx: Transaction, flow: Run, part: Part) -> None:
         interests.withdraw(tx, run, flow.id, part.name)
 
 
-def _is_abandoned(tx: Transaction, run: Run, but: str = "") -> bool:
+def is_abandoned(tx: Transaction, run: Run, but: str = "") -> bool:
     """It has failed and nobody wants it, so a retry of all failures must not pick it up."""
     failed = run.phase is Phase.FAILED and not (run.unknown or run.superseded or isinstance(run, Damaged))
     return failed and not interests.is_wanted(tx, run, but=but)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ..errors import DamagedRecord, KeyConflict
+from ..errors import DamagedRecord, FlowError, KeyConflict
 from ..model.housekeeping import Alias
 from ..model.keys import digest, scoped
 from ..model.rows import FOREVER, SECOND, Counts, Phase
 from ..model.runs import Damaged, Flow, Mode, Record, Run, Task
 from ..model.specs import Failure, JobSpec, Kind
+from ..model.workflows import Workflow
 from . import conflicts, lifecycle, outcomes, steps
 from .schedule import due_time, expiry_time, schedule
 from .transaction import Transaction
@@ -54,6 +55,8 @@ def state_of(tx: Transaction, run: Run | None, spec: JobSpec | None) -> State:
         _check_unscoped(tx, spec)
     elif run and spec and state is not State.UNDOING and (spec.ttl or state is not State.RUNNING):
         conflicts.check_headers(tx, run, spec)
+    if isinstance(run, Workflow) and state is not State.FREE:
+        run.refuse_going_back()
     return state
 
 
@@ -170,7 +173,7 @@ def send_unattended(tx: Transaction, spec: JobSpec) -> Run:
     """As `send`, where no sender is left to hear of an error: that becomes a failed job instead."""
     try:
         return send(tx, spec)[0]
-    except (KeyConflict, DamagedRecord) as error:
+    except (KeyConflict, DamagedRecord, FlowError) as error:
         key = digest("refused", spec.key, spec.fingerprint)
         return send(tx, replace(spec, key=key, error=Failure.of(type(error), str(error))))[0]
 

@@ -19,6 +19,7 @@ from ..model.records import dump, load
 from ..model.rows import MEMBER_STATES, NEVER, PENDING, ZERO, Counts, Lane, Phase, Row
 from ..model.runs import Flow, Record, Run
 from ..model.specs import Failure, JobSpec
+from ..model.workflows import Workflow
 from ..stores import DROP_STEP, KEEP_DUE, Change, Claim, Part, Store, Write
 
 R = TypeVar("R", bound=Record)
@@ -182,7 +183,8 @@ class Transaction:
     def delete(self, record: Record) -> None:
         self._records[record.id] = None
         if isinstance(record, Run) and (record.has_parts or record.counts.joined):
-            self.drop(record.id, (3 * record.size if isinstance(record, Flow) else 0) + record.counts.joined + 5)
+            size = record.size if isinstance(record, Flow | Workflow) else 0
+            self.drop(record.id, 3 * size + record.counts.joined + 5)
 
     def drop(self, owner: str, at_most: int) -> None:
         """Delete an owner's parts, and leave to the sweeper those that are too many for one commit."""

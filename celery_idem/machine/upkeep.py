@@ -12,7 +12,21 @@ from ..model.housekeeping import Alias, Limiter, Notice, RevokedId, Trash
 from ..model.rows import ENDED, FOREVER, NEVER, SECOND, Phase
 from ..model.runs import Batch, BatchWait, Chain, Damaged, Flow, Group, Record, Relay, Replaced, Run, Task
 from ..model.specs import Failure
-from . import attempts, chain, group, interests, lifecycle, limiter, members, outcomes, single, submit
+from ..model.workflows import Channel, Publication, Workflow
+from . import (
+    attempts,
+    chain,
+    channels,
+    group,
+    interests,
+    lifecycle,
+    limiter,
+    members,
+    outcomes,
+    single,
+    submit,
+    workflow,
+)
 from .schedule import hurry, schedule
 from .transaction import MissingPart, Transaction
 
@@ -33,6 +47,9 @@ _ADVANCE: dict[type, Callable[[Transaction, Any], None]] = {
     BatchWait: group.advance,
     Replaced: single.advance_replaced,
     Relay: single.advance_relay,
+    Workflow: workflow.advance,
+    Publication: workflow.advance_publication,
+    Channel: channels.advance,
     Limiter: limiter.advance,
     Notice: outcomes.advance_notice,
     Alias: submit.advance_alias,

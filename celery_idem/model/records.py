@@ -11,9 +11,10 @@ from .rows import ZERO, Index, Phase, Row
 from .runs import Batch, BatchWait, Chain, Damaged, Group, Record, Relay, Replaced, Run, Task
 from .specs import Failure
 from .stored import FORMAT, decode_marked, decoder, encode
+from .workflows import Channel, Publication, Workflow
 
-_RUNS = Task | Replaced | Relay | Chain | Group | Batch | BatchWait
-_HOUSEKEEPING = Limiter | LimiterQueue | Pause | Alias | Notice | Trash | RevokedId | SweepTurn
+_RUNS = Task | Replaced | Relay | Chain | Group | Batch | BatchWait | Workflow | Publication
+_HOUSEKEEPING = Limiter | LimiterQueue | Pause | Alias | Notice | Trash | RevokedId | SweepTurn | Channel
 _decode: Callable[[str], Record] = decoder(_RUNS | _HOUSEKEEPING)
 
 

@@ -18,6 +18,8 @@ class Kind(str, enum.Enum):
     GROUP = "group"
     BATCH = "batch"
     RELAY = "relay"
+    WORKFLOW = "workflow"
+    PUBLICATION = "publication"
 
     @property
     def task(self) -> str:
@@ -81,6 +83,7 @@ class JobSpec(Stored):
     steps: "tuple[JobSpec, ...]" = ()
     callbacks: "dict[str, JobSpec] | None" = None
     undo: "JobSpec | None" = None
+    channel: str = ""  # Of a publication.
     # A `.s()` step is partial until it is given the result before it. Its `key` is only its share of the flow's.
     partial: bool = False
     key_text: str = ""  # What a partial step's key will be made from, if that does not depend on the result.

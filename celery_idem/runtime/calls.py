@@ -22,6 +22,7 @@ from ..model.parameters import Parameters
 from ..model.retry import RetryPolicy, as_policies
 from ..model.rows import FOREVER, SECOND, Lane
 from ..model.specs import JobSpec, Kind, LimitSpec
+from .guards import replaying
 from .scopes import Scopes
 
 BEAT = "celery_beat_task"
@@ -40,7 +41,7 @@ class TaskConfig:
     """A task's options, checked and merged with the settings."""
 
     def __init__(self, task: Any, settings: Settings, scopes: Scopes) -> None:
-        self.task, self.name, self._scopes = task, task.name, scopes
+        self.task, self.name, self.kind, self._scopes = task, task.name, task.idem_kind, scopes
         name = self.name
         configured = settings.for_task(name)
         self.parameters = Parameters(name, task.run, task.key, task.typing)
@@ -101,7 +102,7 @@ class TaskConfig:
         named = self.parameters.by_name(args, kwargs)
         serializer, names = options.get("serializer") or self.task.serializer, self.parameters.positional[: len(args)]
         text = codec.dumps((args[partial:], kwargs), serializer, f"The arguments of {self.name}")
-        spec = JobSpec(args=text, names=names, ttl=self.ttl, fail_on_crash=self.fail_on_crash)
+        spec = JobSpec(kind=self.kind, args=text, names=names, ttl=self.ttl, fail_on_crash=self.fail_on_crash)
         spec.lane, spec.partial = self.lane(args[partial:], kwargs, options), partial
         spec.scope = self._scopes.of(options)
         if options:
@@ -205,7 +206,7 @@ class TaskConfigs:
     def bind(self, step: JobSpec, result: str, identity: str) -> JobSpec:
         """Key a partial spec by the stored result before it. One that cannot take that result fails."""
         try:
-            if step.kind is Kind.TASK:
+            if step.kind in (Kind.TASK, Kind.WORKFLOW):
                 value = codec.loads(result, codec.accepted_by(self._app))
                 return self[Lane.parse(step.lane).task].complete(step, value, identity)
             spelled = identity or (canonical(codec.loads(result)) if result[0] not in "!?" else result)
@@ -253,6 +254,9 @@ def add_headers(spec: JobSpec, args: Any, kwargs: Any, options: Mapping[str, Any
         headers.update({key: options[key] for key in passed if options.get(key) is not None})
         if stamped := options.get("stamped_headers"):
             headers["stamps"] = {name: options.get(name) for name in stamped}
+    if replaying.get():  # The rest is added if the call turns out to be new.
+        spec.headers = codec.dumps(headers, what="The headers") if headers else ""
+        return
     if parent := internals.worker_task():
         headers.setdefault("root_id", parent.request.root_id or parent.request.id)
         headers.setdefault("parent_id", parent.request.id)

@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from ..model.keys import digest
+from ..model.specs import JobSpec
 from .calls import Numbering, always_new
 
 if TYPE_CHECKING:
@@ -29,3 +30,13 @@ class Calls:
 def numbering() -> Numbering:
     run = running.get()
     return run.calls if run else always_new
+
+
+def note_sender(spec: JobSpec) -> None:
+    """Say which job sends this, if any. One that sends its own key is asking for one more run."""
+    if sender := running.get():
+        spec.parent = sender.job.id
+        if spec.key == sender.job.key:
+            spec.outdates = sender.job.id
+        for step in spec.steps:
+            note_sender(step)

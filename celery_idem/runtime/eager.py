@@ -18,6 +18,7 @@ from ..model import codec
 from ..model.interests import load_member
 from ..model.rows import PENDING, WAITING, Phase
 from ..model.runs import Record, Run, Task
+from ..model.workflows import Workflow
 from .current import running
 from .engine import Engine, joined, local_jobs
 from .slices import run_claimed
@@ -76,7 +77,7 @@ def _run_all(engine: Engine, queue: list[str]) -> None:
             job, members = engine.transact(partial(_take, id=id, token=token, descend=visits[id] == 1)).value
             queue += members
             if job:
-                ran[id] += 1
+                ran[id] += not isinstance(job, Workflow)  # It has a pass for each step, and a limit of its own.
                 run = partial(run_claimed, engine, job, partial(_tracer, engine), limited=False, is_eager=True)
                 outside = running.set(None)
                 try:

@@ -30,6 +30,7 @@ from ..stores import Reply, Store
 from . import calls
 from .background import log
 from .clock import Clock
+from .guards import refuse_in_workflow, replaying
 from .leases import Leases
 from .scopes import Scopes
 from .transactions import Transactions
@@ -145,6 +146,8 @@ class Engine:
         `cached` records save a read, and may be out of date. `last` sees the flows advanced. Without `wait`, a
         lock raises StoreBusy. Without `follow`, the caller sees to the result's `unfinished`.
         """
+        if replaying.get():
+            refuse_in_workflow("reads or changes a job", "Use job.get(timeout=0), or remember(job.revoke).")
         if not self._verified:
             self.verify()
         inside = joined.get()

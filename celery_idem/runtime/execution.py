@@ -296,7 +296,8 @@ class Execution:
         self.outcome = outcome
         if self.opened_batch:
             self.engine.transactions.flush()  # Whoever awaits this job has to find its batches.
-        self.done = self.engine.transact(
-            lambda tx: attempts.finish(tx, self.job, outcome), (*self._cached, self.job), last=then
-        )
+        self.done = self.engine.transact(partial(self._finish, outcome=outcome), (*self._cached, self.job), last=then)
         return self.done
+
+    def _finish(self, tx: Transaction, outcome: Outcome) -> bool:
+        return attempts.finish(tx, self.job, outcome)

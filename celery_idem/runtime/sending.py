@@ -19,9 +19,10 @@ from ..model.rows import Lane
 from ..model.specs import Failure, JobSpec, Kind
 from ..model.stored import FORMAT, Stored, decode_marked, decoder, encode
 from .background import log
-from .current import running
+from .current import note_sender, running
 from .eager import eagerly, propagate, run_here
 from .engine import Engine, joined
+from .guards import replaying
 
 CHUNK = 500
 CHUNK_BYTES = 2**21
@@ -45,6 +46,10 @@ class Receipt(NamedTuple):
 
 def send(engine: Engine, specs: Sequence[JobSpec], here: bool = False) -> list[Receipt]:
     """Submit specs, all or none. With `here`, and in eager mode, their jobs run before this returns."""
+    if workflow := replaying.get():
+        if here:
+            workflow.refuse("uses .apply(), which would run in its own worker. Call the task, or use .delay().")
+        return [Receipt(id) for id in workflow.start(specs)]
     for spec in specs:
         spec.id = spec.id or new_id()
         note_sender(spec)
@@ -84,16 +89,6 @@ def _refuse_to_apply(engine: Engine, specs: Sequence[JobSpec]) -> None:
                 "Apply it outside, send it with .delay(), or call an atomic=True task directly."
             )
         _refuse_to_apply(engine, spec.steps)
-
-
-def note_sender(spec: JobSpec) -> None:
-    """Say which job sends this, if any. One that sends its own key is asking for one more run."""
-    if sender := running.get():
-        spec.parent = sender.job.id
-        if spec.key == sender.job.key:
-            spec.outdates = sender.job.id
-        for step in spec.steps:
-            note_sender(step)
 
 
 def chunks(specs: Iterable[JobSpec]) -> Iterator[list[JobSpec]]:

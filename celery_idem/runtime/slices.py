@@ -1,6 +1,8 @@
 """What a worker does with one message: it runs a lane's jobs for a slice of time, then gives its slot back."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from math import inf
 from time import monotonic
 from typing import Any
 
@@ -13,13 +15,16 @@ from ..machine.transaction import Transaction
 from ..model.rows import SECOND, Index, Lane, Phase
 from ..model.runs import Chain, Damaged, Record, Relay, Run, Task
 from ..model.specs import LimitSpec
+from ..model.workflows import Workflow
 from ..stores import Claim
 from . import relay
 from .calls import TaskConfig
 from .engine import Done, Engine
 from .execution import Execution
+from .holder import Host
 from .monitoring import Events, announce
 from .recovery import recover
+from .replay import Pass
 from .waker import GAP, SLICE, place
 
 SHAREABLE = 100 * SLICE  # A time limit covers the whole message, so a shorter one means one job for each.
@@ -36,6 +41,7 @@ def run_claimed(
     then: Callable[[Transaction], None] | None = None,
     events: Events | None = None,
     is_eager: bool = False,
+    host: Host | None = None,
 ) -> Execution | None:
     """See a claimed record to the end of its lease. Returns its run, if its body was due to run."""
     if isinstance(job, Damaged):
@@ -45,7 +51,10 @@ def run_claimed(
         relay.send_on(engine, job, events, is_eager)
         return None
     assert isinstance(job, Task)
-    run = Execution(engine, job, worker, cached, then)
+    if isinstance(job, Workflow):
+        run: Execution = Pass(engine, job, worker, cached, then, host)
+    else:
+        run = Execution(engine, job, worker, cached, then)
     if job.expires or (limited and run.config.limit):
         limit = _limit(run) if limited else None
         admitted = engine.patiently(lambda: engine.transact(lambda tx: attempts.admit(tx, job, limit), [job])).value
@@ -131,8 +140,15 @@ class Slice:
                 cached=cached,
                 then=self._next,
                 events=self._events,
+                host=self._host() if isinstance(job, Workflow) else None,
             )
             job, cached = self._after(run.done if run else None)
+
+    def _host(self) -> Host | None:
+        """A workflow's pass may stay beyond the slice, for a hundredth of the message's time limit at most."""
+        run = partial(run_claimed, self._engine, tracer=self._tracer, worker=self._worker, events=self._events)
+        limit = min(filter(None, (*self._limits, self._wake.get("limit"))), default=inf)
+        return Host(self._can_follow, run, limit * SLICE / SHAREABLE) if self._shareable else None
 
     def _from_lane(self, done: Done[Any]) -> tuple[Run | None, list[Record]]:
         self._claimed += bool(done.claimed)
@@ -143,7 +159,7 @@ class Slice:
         """The job to run next, and the records that its commit is likely to need."""
         if done and self._followed:
             step = next(record for record in done.written if isinstance(record, Run) and record.id == self._followed)
-            return step, [record for record in done.written if isinstance(record, Chain)]
+            return step, [record for record in done.written if isinstance(record, Chain | Workflow)]
         if done and self._asked:
             return self._from_lane(done)
         if monotonic() >= self._deadline:
@@ -182,7 +198,7 @@ class Slice:
         lane, config = Lane.parse(job.lane), self._config(job.lane)
         return bool(
             config
-            and job.interests
+            and (job.interests or (isinstance(job, Workflow) and job.turn))
             and not job.attempts
             and not (config.fail_on_crash or config.limit or job.limit or config.task.rate_limit)
             and lane.queue in self._wake["queues"]

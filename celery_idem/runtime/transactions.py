@@ -1,7 +1,7 @@
 """What the library asks of a framework's database transactions. Without Django there are none."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from ..errors import ConfigError
@@ -45,6 +45,10 @@ class Transactions:
     def atomic(self, nested: bool = False) -> AbstractContextManager[Store]:
         """Open a transaction, or one `nested` in the caller's, and give the store as seen from inside it."""
         raise ConfigError('atomic=True needs the store "django"')
+
+    def on_write(self, check: Callable[[], None]) -> AbstractContextManager[object]:
+        """During the block, call `check` before each statement of this thread that changes a database."""
+        return nullcontext()
 
     def after_commit(self, action: Callable[[], None]) -> None:
         action()

@@ -12,6 +12,7 @@ nav:
       - howto/undo.md
       - howto/batches.md
       - howto/events.md
+      - howto/workflows.md
       - howto/limits.md
       - howto/transactions.md
       - howto/testing.md

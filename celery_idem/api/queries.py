@@ -11,7 +11,7 @@ from typing import Any
 from celery import Celery
 from celery.utils.functional import chunks
 
-from ..errors import InProgress, Superseded, to_seconds
+from ..errors import FlowError, InProgress, Superseded, to_seconds
 from ..machine import actions
 from ..machine.interests import is_orphan
 from ..machine.transaction import Transaction
@@ -126,7 +126,7 @@ class Selection:
             changed = 0
             for id in ids:
                 if (job := tx.get(id, Run)) and self._matches(Index.parse(job.index)):
-                    with suppress(InProgress, Superseded):
+                    with suppress(FlowError, InProgress, Superseded):
                         changed += action(tx, job)
             return changed
 

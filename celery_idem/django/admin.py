@@ -28,6 +28,7 @@ from ..model.runs import Flow, Run
 from ..ops import actions, details, words
 from ..ops.overview import CAUSES, Overview, lane_of
 from ..runtime.engine import Engine
+from . import workflow_admin
 from .models import Job
 
 READS = 1000  # Records that one page of a search looks through.
@@ -77,6 +78,7 @@ class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         views: list[tuple[str, str, View]]
         views = [("", "changelist", self.overview), ("list/", "list", self.jobs), ("<path:id>/", "change", self.job)]
         posts: list[tuple[str, str, View]] = [("act/", "act", self.act), ("pause/", "pause", self.pause)]
+        posts.append(("steer/", "steer", partial(workflow_admin.steer, self)))
         return [
             path(route, self.admin_site.admin_view(method(self._guarded(view, may))), name=f"celery_idem_job_{name}")
             for routes, method, may in (
@@ -187,6 +189,7 @@ class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             lines, more = details.members(engine, record, tag, after)
             tabs = [(tag, f"{count:,}") for tag, count in zip(MEMBER_STATES, counts, strict=False) if count]
             context = {"lines": lines, "more": more, "tag": tag, "tabs": tabs, "shares": _shares(record)}
+        context.update(workflow_admin.context(request, engine, record))
         title = f"{found.job.task} {record.id[:8]}"
         return self._page(request, "job", title, it=found, job=found.job, offers=_offers(record), **context)
 

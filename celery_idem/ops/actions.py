@@ -7,7 +7,7 @@ from functools import partial
 
 from ..api.job import get_job
 from ..api.queries import ACTIONS, Cursor, Selection
-from ..errors import BadArguments, InProgress, JobNotFound, Superseded
+from ..errors import BadArguments, FlowError, InProgress, JobNotFound, Superseded
 from ..machine import actions
 from ..machine.transaction import Transaction
 from ..model import codec
@@ -25,21 +25,23 @@ WARNINGS = {
 }
 
 
-def parse_result(text: str) -> object:
+def parse_result(text: str, what: str = "The result") -> object:
     try:
         return json.loads(text.strip() or "null")
     except (ValueError, RecursionError) as error:
-        raise BadArguments(f'The result must be JSON, such as null, 42 or "text": {error}') from None
+        raise BadArguments(f'{what} must be JSON, such as null, 42 or "text": {error}') from None
 
 
-def by_ids(engine: Engine, action: str, ids: Sequence[str], result: object = None) -> Iterator[tuple[str, str]]:
+def by_ids(
+    engine: Engine, action: str, ids: Sequence[str], result: object = None, **options: bool
+) -> Iterator[tuple[str, str]]:
     """Act on jobs that were picked one by one. Yields each id, with the reason if it was left as it is."""
     for id in dict.fromkeys(ids):
         try:
             job = get_job(id, engine.app)
-            changed = job.resolve(result) if action == "resolve" else getattr(job, action)()
+            changed = job.resolve(result) if action == "resolve" else getattr(job, action)(**options)
             yield id, "" if changed else f"There is nothing to {action} in job {id}, which is {job.state}"
-        except (InProgress, JobNotFound, Superseded) as error:
+        except (FlowError, InProgress, JobNotFound, Superseded) as error:
             yield id, str(error)
 
 

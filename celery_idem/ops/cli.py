@@ -18,7 +18,7 @@ from ..model.rows import ENDED, FAILURE, Phase
 from ..model.runs import Flow
 from ..runtime.engine import Engine
 from ..runtime.sweeper import sweep
-from . import actions, details, terminal, words
+from . import actions, details, terminal, words, workflows
 from .migrate.command import migrate
 from .overview import Overview
 
@@ -116,8 +116,25 @@ def show(id: str, as_json: bool) -> None:
     engine = _engine()
     record, found = details.details(engine, id)
     failed = details.members(engine, record, FAILURE)[0] if record.counts.failed else []
-    data = {**msgspec.structs.asdict(found), "failed_members": failed}
-    _print(as_json, data, lambda: terminal.details(found, failed))
+    story = workflows.story(engine, record)
+    data = {**msgspec.structs.asdict(found), "failed_members": failed, "workflow": story}
+    _print(as_json, data, lambda: terminal.details(found, [] if story else failed, story))
+
+
+@idem.command()
+@click.argument("id")
+@click.option("--arguments", default="{}", help="The event's arguments besides its key, as a JSON object.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+@_json
+def publish(id: str, arguments: str, yes: bool, as_json: bool) -> None:
+    """Publish the event that a workflow waits for. Its subscribers get it too."""
+    engine = _engine()
+    story = workflows.story(engine, get_job(id, engine.app).snapshot)
+    waiting = story.waiting if story else None
+    if waiting and waiting.event and not yes:
+        click.confirm(terminal.plain(f"Publish {waiting.what}?"), abort=True, err=True)
+    done = workflows.publish(engine, id, arguments, waiting.call if waiting else "")
+    _print(as_json, {"published": done}, lambda: terminal.say(done))
 
 
 @idem.command()
@@ -147,17 +164,20 @@ def _action(action: str, summary: str) -> click.Command:
     @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
     @_json
     def act(ids: tuple[str, ...], yes: bool, as_json: bool, result: str = "null", **filters: Any) -> None:
+        options = {} if (rewind := filters.pop("rewind", None)) is None else {"rewind": rewind}
+        if options and not ids:
+            raise click.UsageError("Name each workflow to rewind by its id.")
         if "" in filters.values():  # As from a shell variable that is not set.
             raise click.UsageError("A filter cannot be empty.")
         if bool(ids) == any(value is not None for value in filters.values()):
             raise click.UsageError("Give either ids or a filter. For every job, use --task '*'.")
         engine, value = _engine(), actions.parse_result(result)
         selection = _select(engine, **filters)
-        if not yes and not (ids and action == "retry") and (count := len(set(ids)) or selection.count()):
+        if not yes and not (ids and action == "retry" and not rewind) and (count := len(set(ids)) or selection.count()):
             question = f"{actions.WARNINGS[action]}\n{action.title()} {words.jobs(count)}?"
             click.confirm(question, abort=True, err=True)
         if ids:
-            skipped = {id: reason for id, reason in actions.by_ids(engine, action, ids, value) if reason}
+            skipped = {id: reason for id, reason in actions.by_ids(engine, action, ids, value, **options) if reason}
             changed = len(set(ids)) - len(skipped)
         else:
             skipped, changed = {}, sum(number for number, _ in actions.by_filter(selection, action, value))
@@ -168,7 +188,8 @@ def _action(action: str, summary: str) -> click.Command:
     return act
 
 
-_action("retry", "Run jobs again")
+_REWIND = "For a workflow that has handled an error: whether to run that step again."
+click.option("--rewind/--no-rewind", default=None, help=_REWIND)(_action("retry", "Run jobs again"))
 _action("revoke", "Cancel jobs")
 _action("forget", "Delete jobs")
 click.option("--result", default="null", help="Their result, as JSON.")(_action("resolve", "Declare jobs done"))

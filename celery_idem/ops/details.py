@@ -16,10 +16,11 @@ from ..model.records import load_run
 from ..model.rows import ENDED, FAILURE, MEMBER_STATES, PENDING, REVOKED, SECOND, STATES, SUCCESS, Lane, Phase
 from ..model.runs import Batch, BatchStatus, Chain, Flow, Replaced, Run, Task
 from ..model.specs import JobSpec, Kind
+from ..model.workflows import Workflow
 from ..runtime.engine import Engine
 from ..runtime.waker import place
 from ..stores import Part
-from . import words
+from . import words, workflows
 from .masks import Shown
 from .overview import Overview
 from .words import CAP, Count, moment, relative, span
@@ -138,7 +139,7 @@ def _remembered(engine: Engine, parts: Sequence[Part]) -> list[Run]:
 
 def details(engine: Engine, id: str) -> tuple[Run, Details]:
     record = get_job(id, engine.app).snapshot
-    shown, is_flow = Shown(engine, record, brief=False), record.has_members
+    shown, is_flow = Shown(engine, record, brief=False), record.has_members and not isinstance(record, Workflow)
     job, text = line(engine, record, shown), shown.masks.text
     history, trace = [], ""
     for attempt in reversed(record.history):
@@ -173,6 +174,8 @@ def why(engine: Engine, job: Run) -> str:
     """Why a job has not ended, or what it needs from a person."""
     if job.unknown:
         return "It was interrupted and may have had its effect. Find out, then resolve or retry it."
+    if isinstance(job, Workflow) and (reason := workflows.why(engine, job)):
+        return reason
     if job.being_undone:
         return "It is being undone, and cannot run again until its undo has succeeded."
     if job.phase in ENDED:

@@ -7,16 +7,19 @@ from itertools import islice, zip_longest
 from typing import Any
 
 from ..errors import StoreUnavailable
+from ..machine.transaction import list_parts
 from ..model import codec
 from ..model.codec import is_reference
 from ..model.interests import load_member
 from ..model.rows import FAILURE, SUCCESS, Phase
 from ..model.runs import Group, Run, Task
 from ..model.specs import Kind
+from ..model.workflows import Workflow
 from ..runtime.engine import Engine
 
 MASK = "********"
 LONGEST = 10_000  # Characters shown of one value.
+LATEST = 50  # The calls of a workflow whose secrets are looked for in its outcome.
 DEEPEST = 20
 SHORTEST = 4  # A shorter secret is not looked for in other text, where it would match by chance.
 _SECRET = re.compile(
@@ -143,6 +146,13 @@ class Shown:
 
     def _follow(self, record: Run) -> Run:
         for _ in range(DEEPEST):
+            if isinstance(record, Workflow):  # Its error or result may come from any step, and most likely a late one.
+                tags = [FAILURE] if record.error else [SUCCESS]
+                parts = list_parts(self._engine.store, record.id, tags, record.size - 1 - LATEST, LATEST)
+                for step in filter(None, (self._engine.read(load_member(part.data).run) for part in parts)):
+                    self._call(step)
+                    self._follow(step)
+                break
             if not record.has_members or (isinstance(record, Group) and not record.error):
                 break
             tag, after = (FAILURE, -1) if record.error else (SUCCESS, record.counts.members - 2)

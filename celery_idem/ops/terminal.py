@@ -15,6 +15,7 @@ from ..model.runs import Flow, Run
 from .details import Details, Line, Node
 from .overview import CAUSES, Overview, Tally
 from .words import ORDER
+from .workflows import Story
 
 COLOURS = {PENDING: "cyan", STARTED: "blue", RETRY: "yellow", SUCCESS: "green", FAILURE: "red"}
 
@@ -85,7 +86,7 @@ def lines(found: Sequence[Line], note: str = "") -> None:
     say(note if found else "No jobs match.")
 
 
-def details(found: Details, failed: Sequence[Line]) -> None:
+def details(found: Details, failed: Sequence[Line], story: Story | None = None) -> None:
     job, status = found.job, found.status
     facts = {
         "Job": job.id,
@@ -110,6 +111,19 @@ def details(found: Details, failed: Sequence[Line]) -> None:
     _console().print(grid, "")
     if found.tree and found.tree.members:
         _console().print(_tree(found.tree), "")
+    if story:
+        say(f"{story.earlier:,} earlier calls are left out." if story.earlier else "", style="dim")
+        calls = [
+            [
+                _text(call.number),
+                _text(call.call, limit=90),
+                _state(call.state),
+                _text(call.outcome, limit=80),
+                _text(call.id),
+            ]
+            for call in story.calls
+        ]
+        _table(("#", "Call", "State", "Outcome", "Id"), calls, ["#"])
     attempts = [(f"{a.ended.astimezone():%Y-%m-%d %H:%M:%S}", a.took, a.worker, a.error) for a in found.history]
     _table(("Attempt ended", "Took", "Worker", "Error"), [list(map(_text, row)) for row in attempts])
     if failed:

@@ -9,7 +9,7 @@ from ..support.site import ROOT
 
 PROJECT = """\
 from typing import Any
-from celery_idem import Job, idempotent_task
+from celery_idem import Event, Job, idempotent_task, remember, sleep, workflow
 
 @idempotent_task
 def bare(order_id: int) -> str: return ""
@@ -17,6 +17,15 @@ def bare(order_id: int) -> str: return ""
 def with_options(order_id: int, *, note: str = "") -> str: return ""
 @idempotent_task(bind=True, ttl=0)
 def bound(self: Any, order_id: int) -> str: return ""
+@workflow
+def flow(order_id: int) -> str:
+    sleep(1.5)
+    sleep("1")  # arg-type
+    remember(chr, "1")  # arg-type
+    Event("paid", key="id").wait(order_id, timeout=1)["cents"]  # index
+    return remember(chr, order_id)
+@workflow(key="order_id")
+def keyed_flow(order_id: int) -> str: return remember(ord, "1")  # return-value
 """
 USES = """\
 job_TASK: Job[str] = TASK.delay(order_id=1)
@@ -32,7 +41,9 @@ waited_TASK: int = TASK.delay(1).get()  # assignment
 
 
 def test_arguments_and_results_keep_their_types(tmp_path):
-    source = PROJECT + "".join(USES.replace("TASK", name) for name in ("bare", "with_options", "bound"))
+    source = PROJECT + "".join(
+        USES.replace("TASK", name) for name in ("bare", "with_options", "bound", "flow", "keyed_flow")
+    )
     (tmp_path / "project.py").write_text(source)
     command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "project.py"]
     done = subprocess.run(

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from .errors import ConfigError, to_seconds
-from .model.limits import as_limit
+from .model.limits import as_limits
 from .model.retry import as_policies
 
 Check = Callable[[Any, str], Any]
@@ -69,7 +69,7 @@ ROUTING: dict[str, Check] = {
     "time_limit": _time_limit,
     "soft_time_limit": _time_limit,
 }
-TASK_OPTIONS: dict[str, Check] = {**ROUTING, "retry": as_policies, "limit": as_limit}
+TASK_OPTIONS: dict[str, Check] = {**ROUTING, "retry": as_policies, "limit": as_limits}
 _SETTINGS: dict[str, Check] = {
     "store": _text(r"django|(unix|rediss?(\+sentinel|\+cluster)?)://.*", '"django" or a Redis URL'),
     "database": _NAME,

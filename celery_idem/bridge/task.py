@@ -41,7 +41,7 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
     ttl: float | timedelta | None = DEFAULT_TTL
     atomic = False
     on_crash: Literal["retry", "fail"] = "retry"
-    limit: Limit | None = None
+    limit: Limit | Sequence[Limit] | None = None
     retry_policies: RetryPolicy | Sequence[RetryPolicy] | None = None  # The option `retry`.
     idem_kind = Kind.TASK
 

@@ -18,6 +18,7 @@ from ..stores import DROP_STEP, KEEP_DUE, Change, Claim, Part, Reply, Store, Wak
 from ..stores.format1 import UNCONVERTED, OldStore
 from . import format1
 from .connections import Pool, Session, Statement, callers_session, marks
+from .limiters import Limiters
 
 T = TypeVar("T")
 JOB, PART, WAKEUPS = "celery_idem_jobs", "celery_idem_parts", "celery_idem_wakeups"
@@ -65,6 +66,7 @@ class SqlStore(Store):
         # up before it is taken.
         writes = sorted(change.writes, key=lambda w: (not w.version, w.takes_key, any(w.add), w.id))
         change = replace(change, writes=writes, checks=sorted(change.checks), counts=sorted(change.counts))
+        change.limiters = sorted(change.limiters, key=lambda each: each.id)
         return self._use(partial(self._commit, change))
 
     def _commit(self, change: Change, session: Session) -> Reply:
@@ -88,23 +90,36 @@ class SqlStore(Store):
         call = "SELECT celery_idem_commit_2(%s,%s,%s)::text", (json.encode(change).decode(), labels, since)
         if (text := session.run([call])[0].rows[0][0]) is None:
             return self._conflicts(change, session, [])
-        conflicts, claimed, drained = json.decode(text)
+        conflicts, *applied = json.decode(text)
+        if isinstance(conflicts, str):
+            return Reply(conflicts={}, refusal=conflicts)
         if conflicts:
             return Reply(conflicts={row[0]: _row(row) for row in conflicts})
-        return Reply(drained=drained, claimed=claimed and _row(claimed))
+        claimed, drained, reports = applied
+        reply = Reply(drained=drained, claimed=claimed and _row(claimed))
+        for woken, reminders in reports:
+            reply.woken += map(tuple, woken)
+            reply.reminders += map(tuple, reminders)
+        return reply
 
     def _by_statements(self, change: Change, since: int, session: Session) -> Reply:
         guarded, claim = list(self._guarded(change)), change.claim
-        later = [*_taken_keys(change), *self._parts(change), *self._counts(change)]
-        if not session.nested and len(guarded) == len(change.writes) == 1 and not (later or claim):
+        later = [*_taken_keys(change), *self._parts(change.parts, change.drops), *self._counts(change)]
+        if not session.nested and len(guarded) == len(change.writes) == 1 and not (later or claim or change.limiters):
             # One statement is a transaction already.
             return Reply() if session.run([guarded[0][0]])[0].changed else self._conflicts(change, session, [])
-        first = [statement for statement, _ in guarded] + ([self._first(claim, since)] if claim else [])
-        results = session.run([*session.begin, *first])[len(session.begin) :]
+        first, find = [statement for statement, _ in guarded], [self._first(claim, since)] if claim else []
+        results = session.run([*session.begin, *first, *([] if change.limiters else find)])[len(session.begin) :]
         for (_, expected), result in zip(guarded, results, strict=False):
             if expected != (result.changed if isinstance(expected, int) else [row[0] for row in result.rows]):
                 return self._conflicts(change, session, session.rollback)
         reply = Reply()
+        if change.limiters:
+            limiting = Limiters(session, change, self._parts).apply(reply)
+            if reply.refusal:
+                session.run(session.rollback)
+                return reply
+            results = session.run([*limiting, *find])
         if claim and (found := results[-1].rows or (since and session.run([self._first(claim, 0)])[0].rows)):
             row = reply.claimed = _row(found[0])
             sql = f"UPDATE {JOB} SET version=%s,index_name=%s,due=%s,token=%s,started=%s,state='STARTED' WHERE id=%s"
@@ -182,15 +197,15 @@ class SqlStore(Store):
         action = "ON DUPLICATE KEY UPDATE" if self._mysql else f"ON CONFLICT ({key}) DO UPDATE SET"
         return f"INSERT INTO {table} ({key},{','.join(values)}) VALUES %s {action} {','.join(sets)}"
 
-    def _parts(self, change: Change) -> Iterator[Statement]:
-        pieces = {(piece.owner, piece.name): piece for part in change.parts if part.data for piece in _cut(part)}
+    def _parts(self, parts: Sequence[Part], drops: Sequence[str] = ()) -> Iterator[Statement]:
+        pieces = {(piece.owner, piece.name): piece for part in parts if part.data for piece in _cut(part)}
         if kept := list(map(astuple, pieces.values())):
             sql = self._upsert(PART, "owner,name", dict.fromkeys(("tag", "place", "data"), "NEW"))
             yield from (statement for statement, _ in _in_lots(sql, kept))
-        for part in change.parts:
+        for part in parts:
             if not part.data:
                 yield f"DELETE FROM {PART} WHERE owner=%s AND name=%s", (part.owner, part.name)
-        for owner in change.drops:
+        for owner in drops:
             some = f"SELECT name FROM (SELECT name FROM {PART} WHERE owner=%s ORDER BY name LIMIT {DROP_STEP}) s"
             yield f"DELETE FROM {PART} WHERE owner=%s AND name IN ({some})", (owner, owner)
 

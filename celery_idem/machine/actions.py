@@ -72,6 +72,7 @@ def resolve(tx: Transaction, run: Run, result: str) -> bool:
         return False
     _refuse_if_superseded(run)
     _refuse_if_busy(run)
+    outcomes.reopen(tx, run)
     if isinstance(run, Damaged):
         limiter.leave(tx, run)
         run = lifecycle.become(tx, run, Task)
@@ -80,7 +81,6 @@ def resolve(tx: Transaction, run: Run, result: str) -> bool:
     elif isinstance(run, Task):  # Its flows go on, and must not wait for a batch that its body will never close.
         lifecycle.let_go_of_batches(tx, run)
         run.batches = tuple(id for id in run.batches if (batch := tx.peek(id, Batch)) and batch.closed)
-    outcomes.reopen(tx, run)
     lifecycle.succeed(tx, run, values.store(tx, run, "result", result))
     return True
 
@@ -111,5 +111,6 @@ def set_paused(tx: Transaction, task: str, paused: bool) -> None:
     pause = tx.get(limiter.pause_id(task), Record)
     if paused and not pause:
         tx.create_own(Pause, limiter.pause_id(task), Phase.FLAG, task)
+        limiter.look_after_pause(tx, task)
     elif pause and not paused:
         tx.delete(pause)

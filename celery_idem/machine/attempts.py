@@ -10,7 +10,7 @@ from ..model import codec
 from ..model.keys import nonce
 from ..model.records import load_run
 from ..model.retry import jitter
-from ..model.rows import SECOND, Phase
+from ..model.rows import SECOND, Lane, Phase
 from ..model.runs import Attempt, Batch, Replaced, Run, Task
 from ..model.specs import Failure, JobSpec, LimitSpec
 from ..model.stored import encode
@@ -52,6 +52,11 @@ def take(tx: Transaction, run: Run, token: str) -> Run:
 
 def borrow(tx: Transaction, spec: JobSpec, token: str) -> Run:
     """A direct call. Returns the run under the caller's lease, or as it is if it must not run here."""
+    if any(limit.ordered for limit in spec.limits):
+        task = Lane.parse(spec.lane).task
+        raise RuntimeError(
+            f"{task} has an ordered limit, and a direct call would jump its line. Send it with .delay()."
+        )
     run, due = tx.holder(spec.key, guess=True), tx.now
     if run and run.phase is Phase.RUNNING and run.token == token:
         raise Deadlock(f"{run} calls itself, so it would wait for ever. Send it with .delay() instead.")
@@ -97,14 +102,14 @@ def refusal(run: Run) -> Exception:
     return InProgress(f"{run} is being undone" if run.being_undone else f"{run} is running somewhere else")
 
 
-def admit(tx: Transaction, claimed: Task, limit: LimitSpec | None) -> Task | None:
-    """Returns a claimed run if it may start: it has not expired, and its limiter lets it."""
+def admit(tx: Transaction, claimed: Task, limits: tuple[LimitSpec, ...] | None) -> Task | None:
+    """Returns a claimed run if it may start: it has not expired, and its limits let it."""
     if not isinstance(run := holding(tx, claimed), Task):
         return None
     if 0 < run.expires <= tx.now:
         run.frees_key = True  # Only these calls have lapsed.
         lifecycle.cancel(tx, run, Failure.of(Cancelled, f"{run} expired before it could start"))
-    elif not limit or limiter.admit(tx, run, limit):
+    elif limits is None or limiter.admit(tx, run, limits):
         return run
     _has_not_begun(run)
     return None
@@ -181,7 +186,6 @@ def _requeue(tx: Transaction, run: Run, error: Failure | None, delay: float, sig
     elif borrowed and not interests.is_wanted(tx, run):
         lifecycle.fail(tx, run, error or Failure.of(InProgress, f"{run} was put off, and its caller owns the retry"))
     else:
-        limiter.leave(tx, run)
         if isinstance(run, Task) and borrowed:  # A direct call must not use up the attempts of those who queued it.
             run.attempts, run.borrowed = run.attempts - bool(error), 0
         run.error = error or run.error

@@ -49,7 +49,7 @@ def assign(tx: Transaction, run: Run, spec: JobSpec) -> None:
         run.given, run.unbound = values.store(tx, run, "given", spec.given), spec.error if spec.given else None
     if isinstance(run, Task):
         run.args, run.names = values.store(tx, run, "args", spec.args), spec.names
-        run.fail_on_crash, run.limit = spec.fail_on_crash, spec.limit
+        run.fail_on_crash, run.limits = spec.fail_on_crash, spec.limits
         if spec.undo:
             run.undo_call = values.store(tx, run, "undo", encode(spec.undo))
     elif isinstance(run, Relay):
@@ -133,8 +133,8 @@ def cancel(tx: Transaction, run: Run, error: Failure | None) -> None:
 
 
 def _end(tx: Transaction, run: Run, phase: Phase) -> None:
-    limiter.leave(tx, run)
     run.phase, run.due, run.token = phase, tx.tick(), ""
+    limiter.leave(tx, run)
     run.keep = retention(tx, run)
     if isinstance(run, Task):
         if run.borrowed:
@@ -150,7 +150,8 @@ def _end(tx: Transaction, run: Run, phase: Phase) -> None:
 def retention(tx: Transaction, run: Run) -> int:
     settings = tx.world.settings
     if run.phase is Phase.FAILED and not run.superseded:
-        return FOREVER if run.unknown or isinstance(run, Damaged) else max(1, ceil(settings.keep_failed))
+        needs_person = run.unknown or isinstance(run, Damaged) or limiter.is_ordered(run)
+        return FOREVER if needs_person else max(1, ceil(settings.keep_failed))
     return FOREVER if run.ttl == FOREVER else ceil(max(run.ttl, settings.keep_history, READABLE))
 
 
@@ -185,6 +186,7 @@ def _supersede(tx: Transaction, old: Run, new: Run) -> None:
         if old.phase is Phase.FAILED and not new.undoes and (step := tx.get(old.undoes, Task)):
             new.undoes, step.undo = step.id, new.id
     if old.phase is Phase.FAILED:
+        limiter.leave(tx, old)
         old.keep = retention(tx, old)
         outcomes.tell_flows(tx, old)
 
@@ -214,6 +216,7 @@ def delete(tx: Transaction, run: Run) -> None:
     untold = run.counts.joined > 0
     needed = (run.succeeded or untold) and interests.is_wanted(tx, run, interests.Need.RECORD)
     run.phase, run.keep, run.after = Phase.FORGOTTEN, READABLE, ""
+    limiter.leave(tx, run)
     if run.current and (successor := tx.get(run.next, Run)):
         _supersede(tx, run, successor)
         if successor.phase is Phase.NEXT:

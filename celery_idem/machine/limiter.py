@@ -1,221 +1,186 @@
-"""Limits. A limiter lets as many runs into their lanes as could start, and keeps the rest in its queue.
+"""Limits. A job waits in its limiter's queue, and the store moves it into its lane in the commit that frees a place.
 
-The queue is a row of its own, which exists while anyone is held. The limiter's row changes with every start, so a
-large send that had to write or check it would lose every race. A run that joins a queue only peeks at the limiter.
+Nothing here reads a limiter in order to change it, so no two jobs ever conflict over one. A job in its lane has a
+place under each limit in its `places`, and needs no further request to start unless it lacks one, or has a rate.
+
+A job with several limits queues under the first, and asks for the others when it is claimed. It keeps the earlier
+places while it waits for a later one. All jobs ask in one order, so they cannot wait for each other in a circle.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from ..model.housekeeping import Limiter, LimiterQueue
+from ..model.housekeeping import Limiter
 from ..model.keys import digest
+from ..model.limiters import LIMITERS, PLACED, QUEUED
 from ..model.records import load
-from ..model.rows import NEVER, PENDING, SECOND, Index, Lane, Phase
+from ..model.rows import NEVER, SECOND, Index, Lane, Phase
 from ..model.runs import Damaged, Record, Run, Task
 from ..model.specs import LimitSpec
-from ..stores import Part, Store
+from ..stores import LimiterChange, Store
 from .transaction import Transaction
 
-LAPSE = 5 * SECOND  # Where lanes share a limiter, a place that no worker takes up is given to the next run.
+LAPSE = 5 * SECOND  # Where lanes share a limiter, a place that no worker takes up is given to the next job.
 PAGE = 200
-_INDEX = str(Index(Phase.UPKEEP, str(Lane("celery_idem.limiter"))))
 
 
 def pause_id(task: str) -> str:
     return digest("pause", task)
 
 
-def every(store: Store) -> Iterator[Limiter]:
+def every(store: Store, until: int = NEVER) -> Iterator[Limiter]:
     start = (-1, "")
-    while rows := store.page(_INDEX, start, NEVER, PAGE):
+    while rows := store.page(LIMITERS, start, until, PAGE):
         start = (rows[-1].due, rows[-1].id)
         yield from (limiter for limiter in map(load, rows) if isinstance(limiter, Limiter))
         if len(rows) < PAGE:
             return
 
 
+def is_ordered(run: Run) -> bool:
+    """It has a position in an ordered line, which it keeps until it succeeds or is given up."""
+    return isinstance(run, Task) and bool(run.places) and run.places[0].ordered
+
+
+def _change(tx: Transaction, limit: LimitSpec) -> LimiterChange:
+    if limit.id not in tx.limiters:
+        tx.limiters[limit.id] = LimiterChange(limit.id, tx.now, limit.rules, look_at=tx.now + LAPSE)
+    return tx.limiters[limit.id]
+
+
+def wait(tx: Transaction, run: Run, limit: LimitSpec, position: int = 0) -> None:
+    """Queue a job, at the position that it has, or else at the end."""
+    change = _change(tx, limit)
+    change.waits.append((run.id, position))
+    if run.lane not in change.lanes:
+        change.lanes.append(run.lane)
+
+
+def _release(tx: Transaction, id: str, limit: LimitSpec) -> None:
+    change = _change(tx, limit)
+    change.waits = [wait for wait in change.waits if wait[0] != id]
+    change.leaves.append(id)
+
+
+def _keep_only(tx: Transaction, run: Task, limits: Sequence[LimitSpec]) -> None:
+    for place in run.places:
+        if all(place.id != limit.id for limit in limits):
+            _release(tx, run.id, place)
+    run.places = tuple(limits)
+
+
+def line_up(tx: Transaction, run: Run) -> None:
+    """The run is to wait. Under an ordered limit it takes its position now, however far off its time is."""
+    if isinstance(run, Task) and (run.limits or run.places):
+        was_in = [place.id for place in run.places]
+        _keep_only(tx, run, [limit for limit in run.limits if limit.ordered and not run.has_members])
+        if run.places and run.places[0].id not in was_in:
+            wait(tx, run, run.places[0])
+
+
 def enter(tx: Transaction, run: Run) -> None:
-    """Put a run that is due into its lane, or into its limiter's queue."""
-    run.phase, run.due = Phase.READY, tx.tick()
-    if not (isinstance(run, Task) and run.limit):
-        return
-    run.ticket = 0
-    limiter = _find(tx, run.limit)
-    if not (limiter and run.lane in limiter.lanes and _holds_any(tx, limiter)):
-        limiter = _open(tx, run.limit, run.lane)
-    if _holds_any(tx, limiter) or _room(tx, limiter) < 1:
-        _hold(tx, limiter, run)
+    """Put a run that is due into its lane, or into its first limiter's queue."""
+    if isinstance(run, Task) and run.limits:
+        _hold(tx, run, run.limits[:1])
     else:
-        _give_place(tx, limiter, run)
+        run.phase, run.due = Phase.READY, tx.tick()
 
 
-def admit(tx: Transaction, run: Task, limit: LimitSpec) -> bool:
-    """Let a claimed run start, or send it back to its position in the queue. This alone enforces the limit."""
-    if run.limit and run.limit.id != limit.id:
-        leave(tx, run)
-    limiter = _open(tx, limit, run.lane)
-    tune(tx, limit)
-    run.limit = limit
-    tx.touch(run)
-    places = limiter.places = {id: lapse for id, lapse in limiter.places.items() if id != run.id}
-    running = sum(not lapse for lapse in places.values())
-    if 0 < limit.concurrency <= running or tx.now < limiter.next_start - _lead(limit):
-        _hold(tx, limiter, run)
-        return False
-    if limit.concurrency:
-        places[run.id] = 0
-    if limit.interval:
-        # A rate is kept by even spacing. The first start after a lull gives up its lead, as it is the slowest.
-        lull = tx.now > limiter.next_start + limit.interval
-        limiter.next_start = max(limiter.next_start, tx.now + (_lead(limit) if lull else 0)) + _spacing(limit)
-    return True
+def _hold(tx: Transaction, run: Task, places: Sequence[LimitSpec], position: int = 0) -> None:
+    _keep_only(tx, run, places)
+    wait(tx, run, places[-1], position)
+    run.phase, run.due, run.token = Phase.HELD, tx.tick(), ""
+
+
+def may_start(run: Task, limits: Sequence[LimitSpec]) -> bool:
+    """Whether a claimed run already has all that `admit` would ask for."""
+    return run.places == limits and not any(limit.interval for limit in limits)
+
+
+def admit(tx: Transaction, run: Task, limits: tuple[LimitSpec, ...]) -> bool:
+    """Start a claimed run under a worker's limits, or queue it under the first that has refused."""
+    had, run.limits = [place.id for place in run.places], limits
+    tx.touch(run)  # So that a commit which is sent twice takes once.
+    refusing = next((at for at, limit in enumerate(limits) if limit.id in tx.refusals), None)
+    if refusing is None:
+        _keep_only(tx, run, limits)
+    else:
+        # One whose sender knew no limit, or whose place has lapsed, has waited since it was sent.
+        is_late = not refusing and limits[0].id not in had
+        _hold(tx, run, limits[: refusing + 1], run.sent_at if is_late else 0)
+    for limit in limits[:refusing]:
+        change = _change(tx, limit)
+        change.lanes = [run.lane]
+        if refusing is None or limit.id not in had:
+            change.take = run.id
+    for limit in run.places:
+        tune(tx, limit)
+    if refusing is None:  # Under a rate alone, a place is only for the way from the queue to a worker.
+        _keep_only(tx, run, [limit for limit in limits if limit.concurrency])
+    return refusing is None
 
 
 def leave(tx: Transaction, run: Run) -> None:
-    """Give up the run's place, or its position in the queue."""
-    if isinstance(run, Damaged):  # It cannot say where its place is.
-        run.limit = next((each.limit for each in every(tx.world.store) if run.id in each.places), None)
-    if not (isinstance(run, Task) and run.limit):
-        return
-    limiter = _find(tx, run.limit)
-    if limiter and (run.phase is Phase.HELD or run.id in limiter.places):
-        if run.phase is Phase.HELD:
-            _unhold(tx, limiter, run.id)
-        limiter.places = {id: lapse for id, lapse in limiter.places.items() if id != run.id}
-        tx.notify(limiter.id)
-    elif run.phase in (Phase.READY, Phase.HELD):
-        tx.get(run.limit.id, Record)  # It may have been read on an earlier try, before the run took its place.
+    """Give up the run's places and positions. A failed run holds its ordered line for as long as it can be retried."""
+    holds_line = run.phase is Phase.FAILED and not run.superseded
+    if isinstance(run, Damaged):  # It cannot say where it has them.
+        for limiter in every(tx.world.store):
+            if not (holds_line and limiter.state.rules.ordered) and tx.part(limiter.id, run.id):
+                _release(tx, run.id, _spec_of(limiter))
+    elif isinstance(run, Task) and run.places and not (holds_line and is_ordered(run)):
+        _keep_only(tx, run, ())
 
 
 def tune(tx: Transaction, limit: LimitSpec) -> None:
     """Give a limiter the numbers of a worker's settings, which may be newer than those of whoever opened it."""
-    limiter = _find(tx, limit)
-    if limiter and limiter.limit != limit:
-        if limiter.next_start:
-            limiter.next_start += _spacing(limit) - _spacing(limiter.limit)
-        limiter.limit = limit
-        tx.notify(limiter.id)
+    change = _change(tx, limit)
+    change.rules, change.tunes = limit.rules, True
 
 
-def rebuild(tx: Transaction, id: str) -> bool:
-    """Make a damaged limiter anew from the first run in its queue, as none of those will come to it by itself."""
-    runs = (tx.peek(part.name, Task) for part in tx.tagged(_queue_id(id), [PENDING], -1, PAGE))
-    return any(run and run.limit and run.limit.id == id and _find(tx, run.limit) for run in runs)
+def _spec_of(limiter: Limiter) -> LimitSpec:
+    capacity, interval, lead, ordered = limiter.state.rules
+    return LimitSpec(id=limiter.id, concurrency=capacity, interval=interval, lead=lead, ordered=bool(ordered))
+
+
+def _tasks(tx: Transaction, limiter: Limiter, tag: str) -> list[Task]:
+    ids = [part.name for part in tx.tagged(limiter.id, [tag], -1, PAGE)]
+    tx.load(ids)
+    return [run for id in ids if (run := tx.peek(id, Task)) and any(place.id == limiter.id for place in run.places)]
 
 
 def advance(tx: Transaction, limiter: Limiter) -> None:
-    """Let runs out of the queue, and decide when to look again."""
-    tx.touch(limiter)
-    if _holds_any(tx, limiter):
-        _let_out(tx, limiter)
-    lapses = [lapse for lapse in limiter.places.values() if lapse]
-    if not _holds_any(tx, limiter):
-        # Either way, the commit fails if someone has joined the queue meanwhile.
-        if queue := tx.get(_queue_id(limiter.id), Record):
-            tx.delete(queue)
-        limiter.due = NEVER if limiter.places else limiter.next_start
-        if limiter.due <= tx.now:
-            tx.delete(limiter)
-    elif lapses and _room(tx, limiter) < 1:
-        limiter.due = min(lapses) if _is_shared(limiter) else NEVER
-    elif 0 < limiter.limit.concurrency <= len(limiter.places):
-        limiter.due = NEVER
-    else:
-        limiter.due = max(tx.now, limiter.next_start - _lead(limiter.limit))
+    """Have the store give the places that time has freed, or forget an idle limiter. As a rule it reads nothing."""
+    limit = _spec_of(limiter)
+    if limiter.damaged:  # Its jobs know its numbers.
+        places = (place for tag in (QUEUED, PLACED) for run in _tasks(tx, limiter, tag) for place in run.places)
+        limit = next((place for place in places if place.id == limiter.id), limit)
+    _change(tx, limit).looked = True
+    if limiter.counts.open and len(limiter.state.lanes) > 1 and not limit.ordered:
+        _pass_on_idle_places(tx, limiter, limit)
 
 
-def _let_out(tx: Transaction, limiter: Limiter) -> None:
-    paused = _paused(tx, limiter)
-    if _is_shared(limiter):
-
-        def is_idle(id: str, lapse: int) -> bool:
-            return lapse <= tx.now or bool(paused and (run := tx.peek(id, Run)) and run.lane in paused)
-
-        limiter.places = {id: lapse for id, lapse in limiter.places.items() if not (lapse and is_idle(id, lapse))}
-    if (room := min(_room(tx, limiter), PAGE)) < 1:
+def _pass_on_idle_places(tx: Transaction, limiter: Limiter, limit: LimitSpec) -> None:
+    """Jobs that nobody claims would keep places from the other lanes. They ask again once they are claimed."""
+    lanes = limiter.state.lanes
+    tx.load(pause_id(Lane.parse(lane).task) for lane in lanes)
+    paused = {lane for lane in lanes if tx.peek(pause_id(Lane.parse(lane).task), Record)}
+    idle = paused | {
+        lane
+        for lane in lanes
+        if tx.firsts.get(str(Index(Phase.READY, lane)), NEVER) <= tx.now - LAPSE
+        and str(Index(Phase.RUNNING, lane)) not in tx.firsts
+    }
+    if not idle or len(idle) == len(lanes):
         return
-    first = tx.tagged(_queue_id(limiter.id), [PENDING], -1, room + (PAGE // 10 if paused else 0))
-    tx.load(part.name for part in first)
-    for part in first:
-        if _room(tx, limiter) < 1:
-            break
-        _unhold(tx, limiter, part.name)
-        if (run := tx.get(part.name, Run)) and run.phase is Phase.HELD:
-            run.phase, run.due = Phase.READY, tx.tick()
-            _give_place(tx, limiter, run)
+    change = _change(tx, limit)
+    change.look_at = tx.now + LAPSE // 10
+    for run in [run for tag in (PLACED, QUEUED) for run in _tasks(tx, limiter, tag) if run.lane in idle]:
+        if run.phase in (Phase.READY, Phase.HELD):
+            _keep_only(tx, run, ())
+            run.phase, change.look_at = Phase.READY, tx.now
 
 
-def _queue_id(limiter: str) -> str:
-    return digest("queue", limiter)
-
-
-def _find(tx: Transaction, limit: LimitSpec) -> Limiter | None:
-    tx.load((limit.id, _queue_id(limit.id)))
-    if tx.peek(limit.id, Damaged):  # Only its places are lost: the queue knows who is held.
-        tx.create_own(Limiter, limit.id).limit = limit
-        tx.notify(limit.id)
-    return tx.peek(limit.id, Limiter)
-
-
-def _open(tx: Transaction, limit: LimitSpec, lane: str) -> Limiter:
-    if not (limiter := _find(tx, limit)):
-        limiter = tx.create_own(Limiter, limit.id)
-        limiter.limit = limit
-    if lane not in limiter.lanes:
-        limiter.lanes += (lane,)
-    tx.notify(limiter.id)
-    return limiter
-
-
-def _holds_any(tx: Transaction, limiter: Limiter) -> bool:
-    queue = tx.peek(_queue_id(limiter.id), Record)
-    return queue is not None and queue.counts.open > 0
-
-
-def _hold(tx: Transaction, limiter: Limiter, run: Task) -> None:
-    id = _queue_id(limiter.id)
-    queue = tx.peek(id, LimiterQueue) or tx.create_own(LimiterQueue, id, Phase.FLAG)
-    if not run.ticket:
-        run.ticket = queue.last_ticket = max(queue.last_ticket + 1, tx.now)
-    run.phase, run.due, run.token = Phase.HELD, tx.now, ""
-    tx.put_counted(Part(id, run.id, PENDING, run.ticket, "1"), "")
-
-
-def _unhold(tx: Transaction, limiter: Limiter, id: str) -> None:
-    tx.put_counted(Part(_queue_id(limiter.id), id, "", 0, ""), PENDING)
-
-
-def _is_shared(limiter: Limiter) -> bool:
-    """With one lane, nothing is gained by passing a place on: the next run would wait for the same workers."""
-    return len(limiter.lanes) > 1
-
-
-def _paused(tx: Transaction, limiter: Limiter) -> set[str]:
-    """The lanes whose runs would only keep places from the others. They go through without one."""
-    pauses = {lane: pause_id(Lane.parse(lane).task) for lane in limiter.lanes} if _is_shared(limiter) else {}
-    tx.load(pauses.values())
-    paused = {lane for lane, id in pauses.items() if tx.peek(id, Record)}
-    return paused if len(paused) < len(pauses) else set()
-
-
-def _give_place(tx: Transaction, limiter: Limiter, run: Run) -> None:
-    if (limiter.limit.concurrency or limiter.limit.interval) and run.lane not in _paused(tx, limiter):
-        limiter.places = {**limiter.places, run.id: tx.now + LAPSE}
-
-
-def _lead(limit: LimitSpec) -> int:
-    """How early a job may start, so that the time it takes to wake a worker does not lower the rate."""
-    return min(max(limit.interval // 2, SECOND // 20), SECOND // 2)
-
-
-def _spacing(limit: LimitSpec) -> int:
-    """The interval, stretched so that the lead adds at most one start to any second."""
-    return round(limit.interval * (1 + max(0, _lead(limit) - limit.interval // 2) / SECOND))
-
-
-def _room(tx: Transaction, limiter: Limiter) -> int:
-    limit, places = limiter.limit, limiter.places
-    room = limit.concurrency - len(places) if limit.concurrency else PAGE
-    if limit.interval:
-        starts = (tx.now + _lead(limit) - max(limiter.next_start, tx.now)) // _spacing(limit) + 1
-        room = min(room, starts - sum(map(bool, places.values())))
-    return room
+def look_after_pause(tx: Transaction, task: str) -> None:
+    """Spare the tasks that share a limit with this one the wait for their limiter's next look."""
+    for limiter in every(tx.world.store, tx.now + LAPSE):
+        if not tx.full and any(Lane.parse(lane).task == task for lane in limiter.state.lanes):
+            _change(tx, _spec_of(limiter)).look_at = tx.now

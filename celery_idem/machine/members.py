@@ -10,7 +10,7 @@ from ..model.runs import Damaged, Flow, Mode, Run, Task
 from ..model.specs import Failure, JobSpec
 from ..model.stored import encode
 from ..stores import Part
-from . import interests, lifecycle, outcomes, submit, values
+from . import interests, lifecycle, lines, outcomes, submit, values
 from .transaction import MissingPart, Transaction
 
 PAGE = 250  # Members handled in one commit.
@@ -94,6 +94,7 @@ def wait_for(tx: Transaction, flow: Run, interest: Interest, spec: JobSpec | Non
         outcomes.mark_refused(tx, interest, error, Member(run=run.id if run else "", task=task))
         return None
     outcomes.join(tx, run, interest)
+    lines.let_pass(tx, run)
     return run
 
 
@@ -149,7 +150,7 @@ def callback(tx: Transaction, flow: Flow, name: str) -> JobSpec | None:
 def fire(tx: Transaction, flow: Flow, name: str) -> None:
     if spec := callback(tx, flow, name):
         flow.fired += (name,)
-        submit.send_unattended(tx, spec)
+        lines.let_pass(tx, submit.send_unattended(tx, spec))
 
 
 def give_up(tx: Transaction, flow: Run, error: Failure) -> None:

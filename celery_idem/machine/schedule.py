@@ -17,6 +17,7 @@ def expiry_time(tx: Transaction, spec: JobSpec) -> int:
 
 def schedule(tx: Transaction, run: Run, due: int, phase: Phase = Phase.LATER) -> None:
     run.token = ""
+    limiter.line_up(tx, run)
     if run.after or due > tx.now:
         run.phase, run.due = Phase.NEXT if run.after else phase, due
     elif run.has_members:

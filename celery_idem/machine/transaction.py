@@ -6,6 +6,7 @@ Parts are not checked: whoever changes one in a way that matters to others also 
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
+from functools import cached_property
 from secrets import token_urlsafe
 from typing import NamedTuple, TypeVar
 
@@ -20,7 +21,7 @@ from ..model.rows import MEMBER_STATES, NEVER, PENDING, ZERO, Counts, Lane, Phas
 from ..model.runs import Flow, Record, Run
 from ..model.specs import Failure, JobSpec
 from ..model.workflows import Workflow
-from ..stores import DROP_STEP, KEEP_DUE, Change, Claim, Part, Store, Write
+from ..stores import DROP_STEP, KEEP_DUE, Change, Claim, LimiterChange, Part, Store, Write
 
 R = TypeVar("R", bound=Record)
 MOST_ROWS, MOST_BYTES = 1000, 2**22  # Beyond either, work that can wait is left to the next commit.
@@ -50,6 +51,7 @@ class Snapshot:
     def __init__(self, cached: Iterable[Record] = ()) -> None:
         self.records: dict[str, Record | None] = {}
         self.holders: dict[str, str] = {}  # For a key: the id of its current run, or "" if it has none.
+        self.refusals: set[str] = set()  # The limiters that have refused a start.
         for record in cached:
             self.remember(record.id, record)
         self.unsure = set(self.records)  # Ids and keys that were cached or guessed, and not read.
@@ -76,6 +78,8 @@ class Transaction:
         self.world, self.now, self.guessing = world, now, guessing
         self.new_work = False
         self.claim: Claim | None = None
+        self.limiters: dict[str, LimiterChange] = {}
+        self.refusals = snapshot.refusals
         self.notified: dict[str, None] = {}
         self.signals: list[tuple[str, Run, Failure | None]] = []
         self.if_unrenewed: set[str] = set()
@@ -101,6 +105,11 @@ class Transaction:
     @property
     def full(self) -> bool:
         return len(self._records) > MOST_ROWS or self._bytes > MOST_BYTES
+
+    @cached_property
+    def firsts(self) -> dict[str, int]:
+        """Each index that has rows, with its lowest `due`."""
+        return self.world.store.indexes()
 
     def __contains__(self, id: str) -> bool:
         return id in self._records
@@ -269,7 +278,7 @@ class Transaction:
         """What to commit, and the records that it writes."""
         edited = {id: record for id, record in self._records.items() if self._is_edited(id, record)}
         counts = [(id, add) for id, add in self._counts.items() if id not in edited and any(add)]
-        acts = bool(edited or counts or self.claim or self._parts)
+        acts = bool(edited or counts or self.claim or self._parts or self.limiters)
         unsure = self._snapshot.unsure
         checks = [
             (id, old.version if (old := self._known[id]) else "")
@@ -280,6 +289,8 @@ class Transaction:
             return None, []
         writes, parts = [self._write(id, record) for id, record in edited.items()], list(self._parts.values())
         change = Change(token_urlsafe(6), writes, checks, parts, counts, self._drops, self.claim, self.new_work)
+        if self.limiters:
+            change.limiters = list(self.limiters.values())
         return change, [record for record in edited.values() if record]
 
     def _write(self, id: str, new: Record | None) -> Write:

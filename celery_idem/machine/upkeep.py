@@ -50,7 +50,6 @@ _ADVANCE: dict[type, Callable[[Transaction, Any], None]] = {
     Workflow: workflow.advance,
     Publication: workflow.advance_publication,
     Channel: channels.advance,
-    Limiter: limiter.advance,
     Notice: outcomes.advance_notice,
     Alias: submit.advance_alias,
     Trash: _empty_trash,
@@ -138,6 +137,10 @@ def run_due(tx: Transaction, id: str, lapsed: int = 0) -> None:
 
     A lease is taken back only if it ended by the time `lapsed`: the caller knows whether the store was away.
     """
+    if found := tx.peek(id, Limiter):  # Not checked, since every job under its limit changes it.
+        if found.due <= tx.now:
+            limiter.advance(tx, found)
+        return
     if not (record := tx.get(id, Record)):
         return
     due = due_at(record.phase, record.due, record.keep if isinstance(record, Run) else 0)
@@ -149,8 +152,7 @@ def run_due(tx: Transaction, id: str, lapsed: int = 0) -> None:
     elif record.ended:
         _prune(tx, record)
     elif isinstance(record, Damaged):
-        if not (record.phase is Phase.UPKEEP and limiter.rebuild(tx, id)):
-            set_aside(tx, record)
+        set_aside(tx, record)
     elif record.phase is Phase.RUNNING:
         attempts.crash(tx, record, Failure.of(WorkerLostError, "Its lease ran out."))
     else:

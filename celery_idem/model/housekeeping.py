@@ -3,23 +3,17 @@
 from msgspec import field
 
 from .keys import digest
+from .limiters import LimiterState
 from .runs import Record
-from .specs import LimitSpec
 
 TURN = digest("turn")  # The id of the one SweepTurn.
 
 
 class Limiter(Record, tag="limiter"):
-    limit: LimitSpec = field(default_factory=LimitSpec)
-    lanes: tuple[str, ...] = ()
-    places: dict[str, int] = {}  # For each job that it has let through: when the place lapses, or 0 while it runs.
-    next_start: int = 0
+    """Only the store changes one, and its data is not in the format of other records."""
 
-
-class LimiterQueue(Record, tag="limiter_queue"):
-    """Its parts are the jobs that a limiter holds back."""
-
-    last_ticket: int = 0
+    state: LimiterState = field(default_factory=LimiterState)
+    damaged: bool = False
 
 
 class Pause(Record, tag="pause"):

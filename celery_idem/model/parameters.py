@@ -112,19 +112,29 @@ class Parameters:
             named = {k: v for k, v in named.items() if k not in defaults or canonical(v) != defaults[k]}
         return canonical(named)
 
+    def _call(self, function: Callable[..., Any], what: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Give a function of the user's the call's arguments, with their defaults."""
+        if not self._is_opaque(args, kwargs):
+            bound = self.signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args, bound.kwargs
+        try:
+            return function(*args, **kwargs)
+        except (BadArguments, SoftTimeLimitExceeded):
+            raise
+        except Exception as error:
+            raise BadArguments(f"The {what} function of {self.name} raised {error!r}") from error
+
+    def per(self, per: str | Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        """A call's value of a limit's `per`, in one spelling."""
+        if callable(per):
+            return canonical(self._call(per, "Limit.per", args, kwargs))
+        return canonical(self.value(self.by_name(args, kwargs), per))
+
     def own_key(self, named: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         """The key of a task that sets `key` to names or a function."""
         if callable(self.key):
-            if not self._is_opaque(args, kwargs):
-                bound = self.signature.bind(*args, **kwargs)
-                bound.apply_defaults()
-                args, kwargs = bound.args, bound.kwargs
-            try:
-                return checked_key(self.key(*args, **kwargs), self.name)
-            except (BadArguments, SoftTimeLimitExceeded):
-                raise
-            except Exception as error:
-                raise BadArguments(f"The key function of {self.name} raised {error!r}") from error
+            return checked_key(self._call(self.key, "key", args, kwargs), self.name)
         assert isinstance(self.key, Sequence)
         values = [self.value(named, parameter) for parameter in self.key]
         return checked_key(values[0] if len(values) == 1 else values, self.name)

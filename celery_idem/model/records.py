@@ -6,7 +6,8 @@ import msgspec
 from msgspec.structs import replace
 
 from ..errors import DamagedRecord
-from .housekeeping import Alias, Limiter, LimiterQueue, Notice, Pause, RevokedId, SweepTurn, Trash
+from .housekeeping import Alias, Limiter, Notice, Pause, RevokedId, SweepTurn, Trash
+from .limiters import LIMITERS, LimiterState
 from .rows import ZERO, Index, Phase, Row
 from .runs import Batch, BatchWait, Chain, Damaged, Group, Record, Relay, Replaced, Run, Task
 from .specs import Failure
@@ -14,13 +15,13 @@ from .stored import FORMAT, decode_marked, decoder, encode
 from .workflows import Channel, Publication, Workflow
 
 _RUNS = Task | Replaced | Relay | Chain | Group | Batch | BatchWait | Workflow | Publication
-_HOUSEKEEPING = Limiter | LimiterQueue | Pause | Alias | Notice | Trash | RevokedId | SweepTurn | Channel
+_HOUSEKEEPING = Pause | Alias | Notice | Trash | RevokedId | SweepTurn | Channel
 _decode: Callable[[str], Record] = decoder(_RUNS | _HOUSEKEEPING)
 
 
 def load(row: Row) -> Record:
     try:
-        record = decode_marked(row.data, _decode)
+        record = _limiter(row) if row.index == LIMITERS else decode_marked(row.data, _decode)
     except (msgspec.DecodeError, RecursionError) as error:
         record = Damaged(error=Failure.of(DamagedRecord, f"Job {row.id} cannot be read: {error}"), text=row.data)
     record.phase, record.lane, keep, _ = Index.parse(row.index)
@@ -33,6 +34,10 @@ def load(row: Row) -> Record:
     return record
 
 
+def _limiter(row: Row) -> Limiter:
+    return Limiter(state=state) if (state := LimiterState.parse(row.data)) else Limiter(damaged=True)
+
+
 def load_run(row: Row) -> Run:
     """For a row from an index of jobs."""
     run = load(row)
@@ -43,6 +48,8 @@ def load_run(row: Row) -> Run:
 def dump(record: Record) -> str:
     if isinstance(record, Damaged):
         return record.text or " "
+    if isinstance(record, Limiter):
+        return str(record.state)
     # A field that has its default is not written, so this leaves the columns out.
     data = replace(record, id="", lane="", phase=Phase.READY, due=0, token="", version="", counts=ZERO)
     if isinstance(data, Run):

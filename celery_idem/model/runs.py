@@ -155,8 +155,8 @@ class Task(Run, tag="task"):
     names: tuple[str, ...] = field(default=(), name="n")
     effect: str = ""  # Replaces `seed` in the idempotency key for outside services.
     fail_on_crash: bool = False
-    limit: LimitSpec | None = None
-    ticket: int = 0  # Its position in its limiter's queue.
+    limits: tuple[LimitSpec, ...] = ()
+    places: tuple[LimitSpec, ...] = ()  # The limits under which it has a place, or is queued for one.
     expires: int = 0
     borrowed: int = 0  # A direct call runs it. The due time to go back to.
     batches: tuple[str, ...] = ()  # Those that its body has opened.

@@ -6,7 +6,8 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from .rows import Lane
+from .limiters import Rules
+from .rows import SECOND, Lane
 from .stored import Stored, decoder
 
 DEFAULT_TTL = 7 * 86400
@@ -55,7 +56,15 @@ class LimitSpec(Stored):
 
     id: str = ""  # Of its limiter.
     concurrency: int = 0
-    interval: int = 0  # Between two starts.
+    interval: int = 0  # These three are as in Rules.
+    lead: int = 0
+    ordered: bool = False
+
+    @property
+    def rules(self) -> Rules:
+        # Under a rate alone a second's worth of jobs may wait for a worker. More would only have to queue again.
+        capacity = self.concurrency or (self.interval and -(-SECOND // self.interval))
+        return Rules(capacity, self.interval, self.lead, int(self.ordered))
 
 
 class JobSpec(Stored):
@@ -73,7 +82,7 @@ class JobSpec(Stored):
     ttl: float = DEFAULT_TTL
     fingerprint: str = ""  # The arguments behind an explicit idempotency key.
     fail_on_crash: bool = False
-    limit: LimitSpec | None = None
+    limits: tuple[LimitSpec, ...] = ()
     delay: float = 0
     at: int = 0
     expires_in: float | None = None

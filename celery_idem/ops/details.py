@@ -10,12 +10,14 @@ from msgspec import Struct
 from ..api.job import get_job, remembered
 from ..api.queries import Cursor, Selection, cursor
 from ..machine import steps
+from ..machine.limiter import is_ordered
 from ..machine.transaction import MissingPart, list_parts
 from ..model.interests import load_member
+from ..model.limiters import PLACED
 from ..model.records import load_run
 from ..model.rows import ENDED, FAILURE, MEMBER_STATES, PENDING, REVOKED, SECOND, STATES, SUCCESS, Lane, Phase
 from ..model.runs import Batch, BatchStatus, Chain, Flow, Replaced, Run, Task
-from ..model.specs import JobSpec, Kind
+from ..model.specs import JobSpec, Kind, LimitSpec
 from ..model.workflows import Workflow
 from ..runtime.engine import Engine
 from ..runtime.waker import place
@@ -178,6 +180,8 @@ def why(engine: Engine, job: Run) -> str:
         return reason
     if job.being_undone:
         return "It is being undone, and cannot run again until its undo has succeeded."
+    if job.phase is Phase.FAILED and is_ordered(job):
+        return "It holds its ordered line until it is retried, resolved or revoked."
     if job.phase in ENDED:
         return ""
     if job.phase is Phase.NEXT:
@@ -192,10 +196,8 @@ def why(engine: Engine, job: Run) -> str:
         return "Its worker has gone silent, so another will take over." if job.due < overview.now else ""
     if job.task in overview.paused:
         return f"The task {job.task} is paused."
-    if job.phase is Phase.HELD and isinstance(job, Task) and job.limit:
-        limits = [f"{job.limit.concurrency} at a time"] * bool(job.limit.concurrency)
-        limits += [f"one start every {span(job.limit.interval / SECOND)}"] * bool(job.limit.interval)
-        return f"It waits its turn under a limit: {' and '.join(limits)}."
+    if job.phase is Phase.HELD and isinstance(job, Task) and job.places:
+        return _why_held(engine, job.places[-1])
     if job.due > overview.now:
         return f"It is backing off, and is tried again {due}." if job.phase is Phase.BACKOFF else f"It is due {due}."
     if queue in overview.stalled:
@@ -204,6 +206,17 @@ def why(engine: Engine, job: Run) -> str:
     if ahead:
         return f"It waits for a worker on the queue {queue}, behind {words.jobs(Count(ahead, ahead == CAP))}."
     return f"It is next for a free worker that listens on the queue {queue} and knows its task."
+
+
+def _why_held(engine: Engine, limit: LimitSpec) -> str:
+    first = limit.ordered and engine.store.tagged(limit.id, PLACED, -1, 1)
+    if first and (ahead := engine.read(first[0].name)):
+        if ahead.phase is Phase.FAILED:
+            return f"It is in line behind {ahead}, which has failed. Retry, resolve or revoke that job."
+        return f"It waits its turn in an ordered line, which is at {ahead}."
+    limits = [f"{limit.concurrency} at a time"] * bool(limit.concurrency)
+    limits += [f"one start every {span(limit.interval / SECOND)}"] * bool(limit.interval)
+    return f"It waits its turn under a limit: {' and '.join(limits)}."
 
 
 def _why_parked(engine: Engine, flow: Run) -> str:

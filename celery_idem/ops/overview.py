@@ -7,8 +7,10 @@ from functools import cached_property
 
 from msgspec import Struct
 
+from ..machine.limiter import is_ordered
 from ..model.records import load_run
-from ..model.rows import ENDED, NEVER, SECOND, STATES, Index, Lane, Phase
+from ..model.rows import ENDED, FOREVER, NEVER, SECOND, STATES, Index, Lane, Phase
+from ..model.runs import Task
 from ..runtime.engine import Engine
 from .masks import Shown
 from .words import CAP, ORDER, Count, moment, span
@@ -16,6 +18,7 @@ from .words import CAP, ORDER, Count, moment, span
 BARS = 20
 WINDOWS = (3600, 600, 60)
 CAUSES = 15
+LINES = 5
 SPANS = 250  # Counted in one request, during which Redis serves nobody else.
 
 
@@ -119,8 +122,21 @@ class Overview:
         """About the store's server. They do not make it unhealthy."""
         return self.engine.store.warnings()
 
+    @cached_property
+    def held_lines(self) -> list[str]:
+        """Sentences on the first few failed jobs that have others behind them in an ordered line."""
+        store, kept = self.engine.store, [index for index in self.on(Phase.FAILED) if index.keep == FOREVER]
+        jobs = (load_run(row) for index in kept[:CAUSES] for row in store.page(str(index), (-1, ""), NEVER, SPANS))
+        failed = {job.places[0].id: job for job in jobs if isinstance(job, Task) and is_ordered(job)}
+        lines = [row for row in (store.read(list(failed)) if failed else {}).values() if row.counts.open]
+        lines.sort(key=lambda row: (-row.counts.open, row.id))
+        found = [
+            f"{failed[row.id]} has failed, and holds up {row.counts.open:,} more in its ordered line." for row in lines
+        ]
+        return found[:LINES] + ["More ordered lines are held up by failed jobs."] * (len(found) > LINES)
+
     def problems(self, max_wait: float | None = None, max_failed: int | None = None) -> list[str]:
-        found = [f"No worker is taking jobs from the queue {queue}." for queue in self.stalled]
+        found = [f"No worker is taking jobs from the queue {queue}." for queue in self.stalled] + self.held_lines
         if max_wait is not None and (waited := self.waited(self.active())) > max_wait:
             found.append(f"A job has waited for {span(waited)}.")
         if max_failed is not None:

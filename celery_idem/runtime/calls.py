@@ -17,7 +17,7 @@ from ..conf import ROUTING, Settings
 from ..errors import BadArguments, ConfigError, ResultUnavailable, to_seconds
 from ..model import codec
 from ..model.keys import PER_CALL, canonical, chosen_key, digest, new_id, nonce, scoped, set_key
-from ..model.limits import Limit, as_limit
+from ..model.limits import Limit, as_limits
 from ..model.parameters import Parameters
 from ..model.retry import RetryPolicy, as_policies
 from ..model.rows import FOREVER, SECOND, Lane
@@ -57,12 +57,14 @@ class TaskConfig:
         if task.atomic and settings.store != "django":
             raise ConfigError(f"{name}: atomic=True needs CELERY_IDEM['store'] = \"django\"")
         self.policies = configured["retry"] if "retry" in configured else self._own_policies()
-        self.limit = _limit_of(task, settings)
-        if self.limit and self.limit.name:
+        self.limits = _limits_of(task, settings)
+        if any(limit.name for limit in self.limits):
             tasks = filter(is_idempotent, list(task.app.tasks.values()))
-            self.limit = self.limit.shared(_limit_of(other, settings) for other in tasks)
-        if self.limit and self.limit.per:
-            self.parameters.require(self.limit.per, "Limit.per")
+            others = [limit for other in tasks for limit in _limits_of(other, settings)]
+            self.limits = as_limits([limit.shared(others) for limit in self.limits], f"{name}: limit")
+        for limit in self.limits:
+            if isinstance(limit.per, str):
+                self.parameters.require(limit.per, "Limit.per")
         self.routing = {key: configured.get(key, getattr(task, key, None)) for key in ROUTING}
         self._lane = ""
         self._inherits_priority = task.app.conf.task_inherit_parent_priority
@@ -150,17 +152,19 @@ class TaskConfig:
             key = "key" + self.parameters.own_key(named, args, kwargs)
         else:
             key = "args" + self._spelled(named, spec)
-        set_key(spec, digest(self.name, key)).limit = self.limit_for(named, spec.scope)
+        set_key(spec, digest(self.name, key))
         if not spec.partial:
-            spec.key_text = ""
+            spec.key_text, spec.limits = "", self.limits_for(args, kwargs, spec.scope) if self.limits else ()
 
-    def limit_for(self, named: Mapping[str, Any], scope: str | None) -> LimitSpec | None:
-        limit = self.limit
-        if not limit or not (limit.concurrency or limit.rate):
-            return None
-        value = canonical(self.parameters.value(named, limit.per)) if limit.per else ""
-        id = digest("gate", limit.name or f"task {self.name}", value)
-        return limit.spec(scoped(id, scope) if limit.per else id)
+    def limits_for(self, args: Sequence[Any], kwargs: Mapping[str, Any], scope: str | None) -> tuple[LimitSpec, ...]:
+        """Those with `per` come first, so that a job which waits for its tenant keeps no place from other tenants."""
+        found = []
+        for number, limit in enumerate(self.limits):
+            if limit.concurrency or limit.rate or limit.ordered:
+                name = limit.name or f"task {self.name}" + f" {number}" * bool(number)
+                id = digest("gate", name, self.parameters.per(limit.per, args, kwargs) if limit.per else "")
+                found.append((not limit.per, scoped(id, scope) if limit.per else id, limit))
+        return tuple(limit.spec(id) for _, id, limit in sorted(found))
 
     def lane(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> str:
         app = self.task.app
@@ -217,8 +221,8 @@ class TaskConfigs:
             return replace(step, key=digest(step.key, result), partial=False, error=codec.dump_error(error))
 
 
-def _limit_of(task: Any, settings: Settings) -> Limit | None:
-    return as_limit(settings.for_task(task.name).get("limit", task.limit), f"{task.name}: limit")
+def _limits_of(task: Any, settings: Settings) -> tuple[Limit, ...]:
+    return as_limits(settings.for_task(task.name).get("limit", task.limit), f"{task.name}: limit")
 
 
 def is_idempotent(task: Any) -> bool:

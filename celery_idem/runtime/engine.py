@@ -24,7 +24,7 @@ from ..model.codec import is_reference
 from ..model.housekeeping import TURN, SweepTurn
 from ..model.records import load, load_run
 from ..model.retry import jitter
-from ..model.rows import SECOND, WAITING, Phase
+from ..model.rows import SECOND, WAITING, Index, Phase
 from ..model.runs import Record, Run, Task
 from ..stores import Reply, Store
 from . import calls
@@ -60,7 +60,7 @@ class Done(Generic[T]):
     value: T
     written: list[Record] = field(default_factory=list)
     claimed: Run | None = None
-    unfinished: list[str] = field(default_factory=list)  # Flows and limiters that can go further at once.
+    unfinished: list[str] = field(default_factory=list)  # Flows and housekeeping that can go further at once.
 
 
 class Engine:
@@ -177,7 +177,7 @@ class Engine:
             else:
                 if reply.conflicts is None:
                     return self._committed(tx, value, written, reply, follow)
-                if pause := tries.conflicted(reply.conflicts):
+                if pause := tries.conflicted(reply.conflicts, reply.refusal):
                     time.sleep(pause)
 
     def _commit(self, tx: Transaction) -> tuple[list[Record], Reply]:
@@ -203,12 +203,12 @@ class Engine:
             if record.due <= tx.now and record.phase in (Phase.PARKED, Phase.UPKEEP):
                 done.unfinished.append(record.id)
         if joined.get():
-            self.transactions.after_commit(partial(self._announce, tx, done, True))
+            self.transactions.after_commit(partial(self._announce, tx, done, reply, True))
         else:
-            self._announce(tx, done, follow)
+            self._announce(tx, done, reply, follow)
         return done
 
-    def _announce(self, tx: Transaction, done: Done[T], follow: bool) -> None:
+    def _announce(self, tx: Transaction, done: Done[T], reply: Reply, follow: bool) -> None:
         """What follows a commit. The sweeper makes up for all of it but the signals, should this process die."""
         for name, run, error in tx.signals:
             signal, level, message = _SIGNALS[name]
@@ -225,6 +225,8 @@ class Engine:
                 self.waker.poke(record.lane)
             elif tx.now < record.due < tx.now + SECOND and record.phase is not Phase.RUNNING:
                 self.waker.remind(record.id, (record.due - tx.now) / SECOND)
+        if tx.limiters and local is None:
+            self._wake_for_limiters(tx, reply)
         if follow and done.unfinished:
             try:
                 self.run_due(done.unfinished)
@@ -232,6 +234,14 @@ class Engine:
                 raise
             except Exception as error:
                 log.warning("Leaving a flow to the sweeper: %r", error)
+
+    def _wake_for_limiters(self, tx: Transaction, reply: Reply) -> None:
+        claimed = reply.claimed and reply.claimed.id
+        for index in {index for id, index in reply.woken if id != claimed}:
+            self.waker.poke(Index.parse(index).lane)
+        for id, due in reply.reminders:
+            if due < tx.now + 10 * SECOND:  # Beyond that, waiting for the sweeper's tick costs little of a rate.
+                self.waker.remind(id, (due - self.clock.now()) / SECOND)
 
     def run_due(self, ids: Sequence[str], wait: bool = True) -> None:
         """Do what is due for these records, and all that follows from it."""

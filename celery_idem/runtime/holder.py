@@ -90,7 +90,7 @@ class Holder:
 
     def _take_back(self, tx: Transaction, flow: Workflow | None, slots: Sequence[str]) -> bool:
         """Lease the workflow again if its wait is over. After a revocation or a retry it needs a new pass."""
-        if not flow or flow.phase is not Phase.READY or flow.mode is not Mode.RUN or flow.limit:
+        if not flow or flow.phase is not Phase.READY or flow.mode is not Mode.RUN or flow.limits:
             return False
         if flow.interrupted != self.flow.interrupted:
             return False

@@ -10,11 +10,10 @@ from celery.exceptions import NotRegistered
 
 from ..errors import StoreUnavailable
 from ..machine import attempts, upkeep
-from ..machine.limiter import pause_id
+from ..machine.limiter import may_start, pause_id
 from ..machine.transaction import Transaction
 from ..model.rows import SECOND, Index, Lane, Phase
 from ..model.runs import Chain, Damaged, Record, Relay, Run, Task
-from ..model.specs import LimitSpec
 from ..model.workflows import Workflow
 from ..stores import Claim
 from . import relay
@@ -22,6 +21,7 @@ from .calls import TaskConfig
 from .engine import Done, Engine
 from .execution import Execution
 from .holder import Host
+from .limits import limits_of
 from .monitoring import Events, announce
 from .recovery import recover
 from .replay import Pass
@@ -55,9 +55,9 @@ def run_claimed(
         run: Execution = Pass(engine, job, worker, cached, then, host)
     else:
         run = Execution(engine, job, worker, cached, then)
-    if job.expires or (limited and run.config.limit):
-        limit = _limit(run) if limited else None
-        admitted = engine.patiently(lambda: engine.transact(lambda tx: attempts.admit(tx, job, limit), [job])).value
+    limits = limits_of(run) if limited and (run.config.limits or job.limits) else None
+    if job.expires or not (limits is None or may_start(job, limits)):
+        admitted = engine.patiently(lambda: engine.transact(lambda tx: attempts.admit(tx, job, limits), [job])).value
         if not admitted:
             if job.expires:
                 announce(engine, job.id, events)
@@ -81,15 +81,6 @@ def claim(tx: Transaction, lane: str, token: str) -> None:
 def _set_aside(tx: Transaction, claimed: Run) -> None:
     if isinstance(job := attempts.holding(tx, claimed), Damaged):
         upkeep.set_aside(tx, job)
-
-
-def _limit(run: Execution) -> LimitSpec | None:
-    """The limit by this worker's settings, which may be newer than the sender's."""
-    try:
-        named = run.config.parameters.by_name(*run.engine.patiently(run.arguments))
-        return run.config.limit_for(named, run.job.scope)
-    except Exception:
-        return run.job.limit  # The sender's. If the error lasts, the run fails on it, visibly.
 
 
 class Slice:
@@ -200,7 +191,7 @@ class Slice:
             config
             and (job.interests or (isinstance(job, Workflow) and job.turn))
             and not job.attempts
-            and not (config.fail_on_crash or config.limit or job.limit or config.task.rate_limit)
+            and not (config.fail_on_crash or config.limits or config.task.rate_limit)
             and lane.queue in self._wake["queues"]
             and "routing_key" not in lane.options
             and _time_limits(job.lane) == self._limits

@@ -11,7 +11,7 @@ from time import monotonic
 from ..errors import StoreBusy, StoreUnavailable
 from ..machine import upkeep
 from ..machine.transaction import Transaction
-from ..model.housekeeping import TURN, Alias, SweepTurn
+from ..model.housekeeping import TURN, Alias, Limiter, SweepTurn
 from ..model.records import load
 from ..model.retry import jitter
 from ..model.rows import SECOND, Index, Phase
@@ -63,7 +63,9 @@ def _run_due(engine: Engine, records: list[Record], index: Index, now: int) -> i
         for id in done.unfinished:
             engine.waker.remind(id, 0)
 
-    if index.phase not in (Phase.PARKED, Phase.UPKEEP) or all(isinstance(record, Alias) for record in records):
+    if index.phase not in (Phase.PARKED, Phase.UPKEEP) or all(
+        isinstance(record, Alias | Limiter) for record in records
+    ):
         try:
             engine.transact(together, records, wait=False)
             return len(records)

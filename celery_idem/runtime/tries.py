@@ -50,8 +50,10 @@ class Tries:
         tasks = sorted({record.task for record in written if isinstance(record, Run)})
         raise StoreRefused(f"{', '.join(tasks) or 'A change'} cannot be stored. {error}") from error
 
-    def conflicted(self, rows: Mapping[str, Row | None]) -> float:
+    def conflicted(self, rows: Mapping[str, Row | None], refusal: str) -> float:
         """Returns the seconds to pause for. Rows are not kept through a pause, as they would be stale again."""
+        if refusal:
+            self._snapshot.refusals.add(refusal)
         for id, row in rows.items():
             self.stuck.pop(id, None)
             (self._snapshot.learn if self._count <= PROMPT else self._snapshot.forget)(id, row)

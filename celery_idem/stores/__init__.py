@@ -3,7 +3,8 @@
 A *row* is one run, or one piece of housekeeping. It is in one *index*, where rows are ordered by `due`. It may hold
 a *key*, which no other row holds, and may own *parts*: a flow's members, a run's interests, or a large value. Every
 decision is made above the seam and arrives as a `Change`, which is applied whole, and only if the rows that it was
-based on are still the same.
+based on are still the same. A *limiter* is the one row that the store changes by itself, since every job under a limit
+writes it, and they would otherwise spend their time on conflicts.
 """
 
 from abc import ABC, abstractmethod
@@ -14,7 +15,8 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from ..errors import ConfigError
-from ..model.rows import ZERO, Counts, Row
+from ..model.limiters import Rules
+from ..model.rows import NEVER, ZERO, Counts, Row
 
 if TYPE_CHECKING:
     from .format1 import OldStore
@@ -62,6 +64,29 @@ class Claim(Struct, array_like=True):
     now: int = 0  # Becomes its `started`, if it has none.
 
 
+class LimiterChange(Struct, array_like=True):
+    """Jobs take, leave and wait, in this order. Then the first that wait get the places that are free.
+
+    A held row that gets a place moves to its lane, with the commit's version. The limiter's row is made when it is
+    needed, is due when time alone will free a place, and is deleted once it is empty. limiting.py has the details.
+    """
+
+    id: str
+    now: int
+    rules: Rules  # For a limiter that has none yet, or with `tunes` for any.
+    tunes: bool = False
+    lanes: list[str] = []
+    take: str = ""  # A job that starts. The whole commit is refused if it can have no place, or the rate forbids it.
+    leaves: list[str] = []  # Never refused, and harmless for a job that has left already.
+    waits: list[tuple[str, int]] = []  # Each job with its position. 0 keeps the one that it has, or else is the last.
+    look_at: int = NEVER  # While jobs wait in an unordered limiter with several lanes, it is due by then.
+    looked: bool = False  # An earlier such time no longer counts.
+
+    @property
+    def jobs(self) -> list[str]:
+        return [self.take, *self.leaves, *(job for job, _ in self.waits)]
+
+
 class Change(Struct, array_like=True):
     version: str  # Random. Every row that is written, claimed or drained gets it.
     writes: Sequence[Write] = ()
@@ -72,6 +97,7 @@ class Change(Struct, array_like=True):
     drops: Sequence[str] = ()  # Owners of which at least DROP_STEP parts, or all, are deleted.
     claim: Claim | None = None  # Made after the writes.
     new_work: bool = False  # A full store refuses this, and must still take the rest.
+    limiters: Sequence[LimiterChange] = ()  # Made after the writes, and before the claim.
 
     def conflicts(self, rows: Mapping[str, Row], holders: Iterable[Row]) -> dict[str, Row | None]:
         """Given the rows that it names, and those that hold its keys: the ones that keep it from being applied."""
@@ -99,6 +125,9 @@ class Reply(Struct):
     conflicts: dict[str, Row | None] | None = None
     drained: Sequence[str] = ()
     claimed: Row | None = None
+    refusal: str = ""  # With no conflicts: a limiter that has refused its take, so nothing was applied.
+    woken: list[tuple[str, str]] = []  # The id and index of the rows that limiters have moved to their lanes.
+    reminders: list[tuple[str, int]] = []  # The id and `due` of limiters that this commit has given a time to go on.
 
 
 class Wakeups(Struct, array_like=True):

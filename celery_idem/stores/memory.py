@@ -4,11 +4,14 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
+from ..model.limiters import QUEUED
 from ..model.rows import NEVER, ZERO, Row
 from . import KEEP_DUE, Change, Claim, Part, Reply, Store, Wakeups, Write
+from .limiting import Limiting, lane_index
 
 
 class MemoryStore(Store):
@@ -25,12 +28,15 @@ class MemoryStore(Store):
             holders = [self._keys[write.key] for write in change.writes if write.key in self._keys]
             if stale := change.conflicts(self._rows, holders):
                 return Reply(conflicts=stale)
+            limiters = [
+                Limiting(each, self._rows.get(each.id), self._named(each.id, each.jobs)) for each in change.limiters
+            ]
+            if refusing := next((each for each in limiters if not each.take()), None):
+                return Reply(conflicts={}, refusal=refusing.change.id)
             for write in change.writes:
                 self._write(write, change.version)
             for part in change.parts:
-                self._parts[part.owner][part.name] = part
-                if not part.data:
-                    del self._parts[part.owner][part.name]
+                self._put_part(part)
             for owner in change.drops:
                 self._parts.pop(owner, None)
             drained = []
@@ -41,7 +47,29 @@ class MemoryStore(Store):
                         row = replace(row, version=change.version, due=row.due % NEVER)
                         drained.append(id)
                     self._put(id, row)
-            return Reply(drained=drained, claimed=self._claim(change.claim, change.version))
+            reply = Reply(drained=drained)
+            for limiter in limiters:
+                self._give_places(limiter, change.version, reply)
+            reply.claimed = self._claim(change.claim, change.version)
+            return reply
+
+    def _give_places(self, limiter: Limiting, version: str, reply: Reply) -> None:
+        id, now = limiter.change.id, limiter.change.now
+        for number, job in enumerate(limiter.give_places(partial(self._tagged, id, QUEUED, -1))):
+            if not (row := self._rows.get(job)):
+                limiter.drop(job)
+            elif index := lane_index(row.index):
+                self._put(job, replace(row, version=version, index=index, due=max(row.due, now + number)))
+                reply.woken.append((job, index))
+        for part in limiter.parts.values():
+            self._put_part(part)
+        self._put(id, row := limiter.row(version))
+        reply.reminders += limiter.reminder(row)
+
+    def _put_part(self, part: Part) -> None:
+        self._parts[part.owner][part.name] = part
+        if not part.data:
+            del self._parts[part.owner][part.name]
 
     def _put(self, id: str, row: Row | None) -> None:
         if old := self._rows.pop(id, None):
@@ -121,11 +149,17 @@ class MemoryStore(Store):
 
     def parts(self, owner: str, names: Sequence[str]) -> dict[str, Part]:
         with self._lock:
-            return {name: self._parts[owner][name] for name in names if name in self._parts[owner]}
+            return self._named(owner, names)
+
+    def _named(self, owner: str, names: Sequence[str]) -> dict[str, Part]:
+        return {name: self._parts[owner][name] for name in names if name in self._parts[owner]}
 
     def tagged(self, owner: str, tag: str, after: int, limit: int) -> list[Part]:
         with self._lock:
-            parts = [part for part in self._parts[owner].values() if part.tag == tag and part.position > after]
+            return self._tagged(owner, tag, after, limit)
+
+    def _tagged(self, owner: str, tag: str, after: int, limit: int) -> list[Part]:
+        parts = [part for part in self._parts[owner].values() if part.tag == tag and part.position > after]
         return sorted(parts, key=lambda part: part.position)[:limit]
 
 

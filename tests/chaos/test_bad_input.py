@@ -229,7 +229,7 @@ def test_a_damaged_limiter_is_made_anew_and_keeps_its_queue(local, all_held):
     echo.delay_many((number,) for number in range(3))
     if all_held:
         local.drain()
-    overwrite(local.engine.store, local.engine.configs[echo.name].limit_for({}, None), lambda data: data[:-9])
+    overwrite(local.engine.store, local.engine.configs[echo.name].limits_for((), {}, None)[0], lambda data: data[:-9])
     for minutes in range(3):
         local.drain()
         assert ledger.values("echo") == list(range(minutes + 1))

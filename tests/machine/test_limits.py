@@ -137,7 +137,7 @@ def test_joining_a_line_cannot_be_starved_by_the_jobs_that_pass_the_gate(local, 
     assert len(tries) == 1
 
 
-@pytest.mark.parametrize("meddling_at", range(6))
+@pytest.mark.parametrize("meddling_at", range(4))
 def test_a_job_that_joins_as_the_line_empties_is_not_left_behind(local, monkeypatch, meddling_at):
     limit(local, call=Limit(concurrency=1))
     call.delay_many([("a", 0), ("a", 1)])

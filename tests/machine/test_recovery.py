@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 from celery import signals
 
-from celery_idem import Limit, StoreUnavailable, chain, idempotent_task, step
+from celery_idem import StoreUnavailable, chain, step
 from celery_idem.compat.internals import patched
 from celery_idem.machine import attempts, upkeep
 from celery_idem.model.rows import SECOND
@@ -21,11 +21,6 @@ from ..support.shop import charge, effects, refund
 from ..support.tasks import broken, callback, echo
 
 pytestmark = pytest.mark.stores("memory", "redis", "postgres")
-
-
-@idempotent_task(limit=Limit(concurrency=1))
-def narrow(value):
-    return value
 
 
 def out_of_memory(real, owner, names):
@@ -89,18 +84,6 @@ def test_a_flow_whose_undo_is_damaged_too_fails_and_calls_on_failure(local):
     with intercepted(local.engine.store, "parts", damage_after_charge):
         local.drain()
     assert (flow.state, effects(1), len(ledger.values("alert"))) == ("FAILURE", ["charge"], 1)
-
-
-def test_a_limit_outlasts_any_error(local):
-    def broken(real, *args):
-        raise MemoryError
-
-    jobs = [narrow.delay(number) for number in range(3)]
-    with intercepted(local.engine.store, "tagged", broken):
-        wait_out(local, upkeep.TRIES + 1)
-    assert [job.result for job in jobs] == [0, None, None]
-    local.drain()
-    assert [job.result for job in jobs] == [0, 1, 2]
 
 
 def test_a_success_whose_reply_is_lost_is_reported_as_a_success(local):

@@ -1,8 +1,8 @@
 -- PostgreSQL's commit: the same as SqlStore's, in one round trip and with its plans cached, which prepared
 -- statements cannot give behind PgBouncer. `change` is a Change as JSON, and `labels` has the task, queue, state and
 -- error of each index that it writes to. A claim starts looking at `since`.
--- Returns [NULL, the claimed row as it was, the drained ids]. On a conflict it returns [the rows that hold the keys
--- of new rows, NULL, NULL] if there are any, and otherwise NULL.
+-- Returns [NULL, the claimed row as it was, the drained ids, what each limiter reports]. On a conflict it returns [the
+-- rows that hold the keys of new rows] if there are any, and otherwise NULL. If a limiter refuses, it returns [its id].
 CREATE OR REPLACE FUNCTION celery_idem_commit_2(change jsonb, labels jsonb, since bigint) RETURNS json
 LANGUAGE plpgsql
 SET lock_timeout = 400
@@ -23,6 +23,7 @@ DECLARE
   claimed record;
   taken json;
   drained varchar[] := '{}';
+  reports jsonb[] := '{}';
 BEGIN
   FOR i IN 0 .. jsonb_array_length(writes) - 1 LOOP
     item := writes->i;
@@ -99,6 +100,15 @@ BEGIN
     WHERE ctid = ANY (ARRAY(SELECT ctid FROM celery_idem_parts WHERE owner = change->5->>i LIMIT 1000));
   END LOOP;
 
+  FOR i IN 0 .. jsonb_array_length(change->8) - 1 LOOP
+    item := celery_idem_limit_2(change->8->i, stamp);
+    IF item IS NULL THEN
+      taken := to_json(change->8->i->>0);
+      RAISE SQLSTATE 'ID001';
+    END IF;
+    reports := array_append(reports, item);
+  END LOOP;
+
   item := change->6;
   IF item <> 'null' THEN
     LOOP
@@ -133,8 +143,8 @@ BEGIN
     END IF;
   END LOOP;
 
-  RETURN json_build_array(NULL, taken, drained);
+  RETURN json_build_array(NULL, taken, drained, reports);
 EXCEPTION WHEN SQLSTATE 'ID001' THEN
-  RETURN CASE WHEN taken IS NOT NULL THEN json_build_array(taken, NULL, NULL) END;
+  RETURN CASE WHEN taken IS NOT NULL THEN json_build_array(taken) END;
 END
 $$

@@ -5,15 +5,19 @@ from django.db import migrations, models
 
 import celery_idem.django.models
 
+FUNCTIONS = ("limit", "commit")
+
 
 def add_function(apps: Any, editor: Any) -> None:
     if editor.connection.vendor == "postgresql":
-        editor.execute(Path(__file__).with_name("0002_commit.sql").read_text(), None)
+        for name in FUNCTIONS:
+            editor.execute(Path(__file__).with_name(f"0002_{name}.sql").read_text(), None)
 
 
 def drop_function(apps: Any, editor: Any) -> None:
     if editor.connection.vendor == "postgresql":
-        editor.execute("DROP FUNCTION IF EXISTS celery_idem_commit_2")
+        for name in FUNCTIONS:
+            editor.execute(f"DROP FUNCTION IF EXISTS celery_idem_{name}_2")
 
 
 class Migration(migrations.Migration):

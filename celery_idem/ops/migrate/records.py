@@ -9,6 +9,7 @@ from ...machine.transaction import Transaction
 from ...model.housekeeping import Limiter, RevokedId
 from ...model.interests import UNDO, Interest, Member
 from ...model.keys import as_id, digest
+from ...model.limiters import LimiterState
 from ...model.rows import NEVER, SUCCESS, Counts, Lane, Phase
 from ...model.runs import (
     Attempt,
@@ -54,10 +55,10 @@ class Converter:
         tx, task = self._tx, Lane.parse(old.lane).task if old.lane else "celery_idem.unknown"
         if old.phase == "flag" and not task.startswith("celery_idem."):
             actions.set_paused(tx, task, True)
-        elif (limit := specs.limit(old.gate)) and old.next_start > tx.now and not tx.get(old.id, Record):
+        elif (limits := specs.limits(old.gate)) and old.next_start > tx.now and not tx.get(old.id, Record):
             limiter = tx.create_own(Limiter, old.id)
-            limiter.limit, limiter.lanes = limit, old.names
-            limiter.next_start = limiter.due = old.next_start
+            limiter.state = LimiterState(limits[0].rules, next_start=old.next_start, lanes=old.names)
+            limiter.due = old.next_start
         elif old.owner and old.owner == old.run and not tx.get(old.id, Record):
             tx.create_own(RevokedId, old.id).due = old.due
 

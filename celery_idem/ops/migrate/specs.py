@@ -12,15 +12,15 @@ def failure(old: format1.Failure | None) -> Failure | None:
     return Failure(*old) if old else None
 
 
-def limit(gate: format1.Gate | None) -> LimitSpec | None:
-    return LimitSpec(id=gate[0], concurrency=gate[1], interval=gate[2]) if gate else None
+def limits(gate: format1.Gate | None) -> tuple[LimitSpec, ...]:
+    return (LimitSpec(id=gate[0], concurrency=gate[1], interval=gate[2]),) if gate else ()
 
 
 def call(reader: Reader, old: format1.Call, args: str) -> JobSpec:
     """What an order and a record have in common. A task's arguments already include any result that it was given."""
     new = JobSpec(key=old.id, lane=old.lane, headers=old.headers, ttl=old.ttl, fingerprint=old.fingerprint)
     new.callbacks = {name: spec(reader, hook) for name, hook in old.hooks.items()} if old.hooks else None
-    new.fail_on_crash, new.limit, new.names = old.fragile, limit(old.gate), old.names
+    new.fail_on_crash, new.limits, new.names = old.fragile, limits(old.gate), old.names
     if old.lane in (Kind.CHAIN.lane, Kind.GROUP.lane):
         new.given, new.given_identity = args, old.identity
     else:

@@ -30,18 +30,20 @@ from .client import connect, parse
 from .format1 import OldRedisStore
 
 
-def _script(name: str) -> tuple[str, str]:
-    source = "".join(files(__name__).joinpath(f"{part}.lua").read_text() for part in ("layout", name))
+def _script(*names: str) -> tuple[str, str]:
+    source = "".join(files(__name__).joinpath(f"{part}.lua").read_text() for part in ("layout", *names))
     return source, sha1(source.encode(), usedforsecurity=False).hexdigest()
 
 
-_COMMIT, _RENEW, _WAKEUPS, _QUERIES = map(_script, ("commit", "renew", "wakeups", "queries"))
+_COMMIT = _script("limiting", "commit")
+_RENEW, _WAKEUPS, _QUERIES = map(_script, ("renew", "wakeups", "queries"))
 _FORMAT1 = _script("format1")
 _REPAIR = _script("repair")
 NO_LOG = (
     "The Redis store keeps no append-only log, so a restart loses the latest jobs and forgets that others have run. "
     "Set appendonly yes."
 )
+REFUSED = 2
 LARGE = 2**20  # No server can be set to take less than this in one request.
 log = logging.getLogger("celery_idem")
 
@@ -124,9 +126,15 @@ class RedisStore(Store):
 
     def commit(self, change: Change) -> Reply:
         applied, *rest = self._send_commit(encode(change))
+        if applied == REFUSED:
+            return Reply(conflicts={}, refusal=rest[0].decode())
         if not applied:
             return Reply(conflicts={text.partition(b"\n")[0].decode(): _row(text) for text in rest})
-        return Reply(drained=[id.decode() for id in rest[1:]], claimed=_row(rest[0]))
+        reply = Reply(drained=[id.decode() for id in rest[2:]], claimed=_row(rest[0]))
+        if change.limiters:
+            reply.woken = [(id.decode(), index.decode()) for id, index in rest[1][0]]
+            reply.reminders = [(id.decode(), due) for id, due in rest[1][1]]
+        return reply
 
     def renew(self, tokens: Sequence[str], until: int) -> None:
         self._run(_RENEW, tokens, until)

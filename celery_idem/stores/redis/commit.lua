@@ -1,6 +1,7 @@
--- Arguments: a Change. Returns 0 and the rows that conflict, or 1, the claimed row (or ''), and the drained ids.
-local version, writes, checks, parts, counts, drops, claim, new_work = unpack(args, 1, 8)
-local NEVER, KEEP_DUE = 4e15, -1
+-- Arguments: a Change. Returns 0 and the rows that conflict; or 2 and the limiter that refuses; or 1, the claimed row
+-- (or ''), what limiters report (or 0), and the drained ids.
+local version, writes, checks, parts, counts, drops, claim, new_work, limiters = unpack(args, 1, 9)
+local KEEP_DUE = -1
 
 local conflicts, before, NO_ROW = {0}, {}, {'', nil, '', '', ''}
 local function expect(id, expected, was_due, was_joined)
@@ -30,6 +31,10 @@ for _, write in ipairs(writes) do
   end
 end
 if #conflicts > 1 then return conflicts end
+for i, change in ipairs(limiters) do
+  limiters[i] = open_limiter(change)
+  if not limiters[i] then return {2, change[1]} end
+end
 
 -- A full server refuses a script only at its first write, and never a DEL: so accepted jobs can still end.
 if not new_work then call('DEL', P) end
@@ -52,6 +57,28 @@ local function index_of(name)
   end
   return listed[name]
 end
+
+local function put_part(owner, name, tag, position, data)
+  local key = P .. 'p:' .. owner
+  local old_tag = string.match(call('HGET', key, name) or '', '^[^\n]+')
+  if data == '' then
+    call('HDEL', key, name)
+    if call('EXISTS', key) == 0 then
+      call('DEL', key .. ':')
+      listed = {}
+    end
+    tag = ''
+  else
+    call('HSET', key, name, tag .. '\n' .. string.format('%d', position) .. '\n' .. data)
+  end
+  if old_tag and old_tag ~= tag then call('ZREM', key .. ':' .. old_tag, name) end
+  if tag ~= '' then
+    call('ZADD', key .. ':' .. tag, position, name)
+    if not listed[key .. tag] then listed[key .. tag] = call('SADD', key .. ':', tag) end
+  end
+end
+
+for _, limiter in ipairs(limiters) do move_jobs(limiter, version, index_of, put_part) end
 
 for _, write in ipairs(writes) do
   local old_key = before[write[1]][5]
@@ -80,26 +107,7 @@ for _, write in ipairs(writes) do
   end
 end
 
-for _, part in ipairs(parts) do
-  local owner, name, tag, position, data = unpack(part)
-  local key = P .. 'p:' .. owner
-  local old_tag = string.match(call('HGET', key, name) or '', '^[^\n]+')
-  if data == '' then
-    call('HDEL', key, name)
-    if call('EXISTS', key) == 0 then
-      call('DEL', key .. ':')
-      listed = {}
-    end
-    tag = ''
-  else
-    call('HSET', key, name, tag .. '\n' .. string.format('%d', position) .. '\n' .. data)
-  end
-  if old_tag and old_tag ~= tag then call('ZREM', key .. ':' .. old_tag, name) end
-  if tag ~= '' then
-    call('ZADD', key .. ':' .. tag, position, name)
-    if not listed[key .. tag] then listed[key .. tag] = call('SADD', key .. ':', tag) end
-  end
-end
+for _, part in ipairs(parts) do put_part(unpack(part)) end
 
 for _, owner in ipairs(drops) do
   local key = P .. 'p:' .. owner
@@ -107,7 +115,9 @@ for _, owner in ipairs(drops) do
   call('UNLINK', key, key .. ':')
 end
 
-local reply = {1, ''}
+local reply = {1, '', limiters[1] and {{}, {}} or 0}
+for _, limiter in ipairs(limiters) do give_places(limiter, version, index_of, put_part, unpack(reply[3])) end
+
 for _, count in ipairs(counts) do
   local id, add = count[1], count[2]
   local row = call('GET', P .. id)

@@ -1,0 +1,39 @@
+"""Lets a flow deal with its own failed step, which holds the ordered line that the undo or handler has to join."""
+
+from ..model.limiters import PLACED, QUEUED
+from ..model.rows import Phase
+from ..model.runs import Group, Run, Task
+from . import interests, limiter
+from .transaction import Transaction
+
+FRONT = 8  # The failed job is behind those that have passed it, and a flow sends few of them at a time.
+
+
+def let_pass(tx: Transaction, run: Run) -> None:
+    """Put a run that a flow has just sent in front of that flow's failed job, which takes the line back afterwards."""
+    is_waiting = run.phase in (Phase.HELD, Phase.LATER, Phase.NEXT) and limiter.is_ordered(run)
+    if not (is_waiting and isinstance(run, Task) and (flows := _failing_flows(tx, run))):
+        return
+    line = run.places[0]
+    front = tx.tagged(line.id, [PLACED, QUEUED], -1, FRONT)
+    tx.load(part.name for part in front)
+    for part in front:
+        if part.name == run.id:
+            return
+        failed = tx.peek(part.name, Task)
+        if failed and failed.phase is Phase.FAILED:
+            if any(flow.id in flows for flow in interests.ancestors(tx, failed)):
+                limiter.wait(tx, tx.get(failed.id, Task) or failed, line)
+                limiter.wait(tx, run, line, part.position - 1)
+            return
+
+
+def _failing_flows(tx: Transaction, run: Run) -> set[str]:
+    """The flows above a run that have a failed member. A group's later members are no handlers, and must wait."""
+    found = set()
+    while (flow := tx.peek(run.parent, Run)) and flow.has_members:
+        is_member = isinstance(flow, Group) and any(interest.flow == flow.id for interest in run.interests)
+        if flow.counts.failed and not is_member:
+            found.add(flow.id)
+        run = flow
+    return found

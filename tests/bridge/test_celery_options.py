@@ -100,8 +100,12 @@ def test_a_time_limit_or_a_cold_shutdown_ends_a_run_and_the_retry_policy_decides
 
 @pytest.mark.stores("redis")
 def test_a_cold_shutdown_does_not_wait_for_a_job_that_starts_after_the_signal(site):
+    site.configure(imports=[__name__])
     worker = site.worker(concurrency=1)
     (child,) = psutil.Process(worker.pid).children()
+    # A worker is ready before its child is, and Celery writes nothing to a child that has not reported in.
+    plain.delay("up")
+    until(lambda: ledger.read("plain") and site.messages() == (0, 0))
     child.suspend()
     job = blocked.delay("go")
     until(lambda: (site.messages() or (0,))[0])

@@ -2,6 +2,8 @@
 
 from datetime import timedelta
 
+from celery.exceptions import TaskRevokedError
+
 
 class IdemError(Exception):
     """The base of this library's errors."""
@@ -39,7 +41,7 @@ class InProgress(IdemError):
     """The job is running somewhere else."""
 
 
-class Cancelled(IdemError):
+class Cancelled(IdemError, TaskRevokedError):  # type: ignore[misc]
     """The job was revoked."""
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, overload
+from typing import Any, NoReturn, overload
 
 from celery import Celery, canvas
 from celery.exceptions import NotRegistered
@@ -55,6 +55,22 @@ class Flow:
 
     def __ror__(self, other: Any) -> "Flow":
         return chain(other, self)
+
+    def link(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"A {self.kind.value} of celery_idem takes no link. Write `flow | callback` instead.")
+
+    def link_error(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"A {self.kind.value} of celery_idem takes no errback. Make it with on_failure= instead.")
+
+    on_error = link_error
+
+    def freeze(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            f"A {self.kind.value} of celery_idem cannot be frozen, or be part of one of Celery's own canvases. "
+            "Take the id from the Job that .delay() returns, and name the flow with idempotency_key=."
+        )
+
+    clone = freeze
 
     def delay(self, *args: Any, **kwargs: Any) -> Job[Any]:
         return self.apply_async(args, kwargs)

@@ -15,6 +15,7 @@ from celery.exceptions import TimeoutError
 from celery.result import assert_will_not_block
 from vine import promise
 
+from ..compat import internals
 from ..errors import JobNotFound
 from ..machine import actions, single
 from ..machine.members import error_of
@@ -50,12 +51,14 @@ R = TypeVar("R")
 PAGE = 200
 
 
-class Job(Generic[R]):
+class Job(internals.Joinable, Generic[R]):
     """State and result are read from the store on each use."""
 
     duplicate = False  # The call that returned this was merged into a job that existed.
+    ignored = False  # It was sent with `ignore_result`, so `get()` does not wait.
     children = None
     supports_native_join = False
+    _on_ready: Any = None
 
     def __init__(
         self,
@@ -83,6 +86,12 @@ class Job(Generic[R]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return get_job, (self.id,)
+
+    def as_tuple(self) -> tuple[Any, ...]:
+        """As Celery stores an AsyncResult: in a saved GroupResult, or as a task's result."""
+        return (self.id, None), None
+
+    __json__ = as_tuple
 
     @staticmethod
     def of(engine: Engine, spec: JobSpec, receipt: Receipt) -> "Job[Any]":
@@ -115,6 +124,10 @@ class Job(Generic[R]):
     @property
     def app(self) -> Celery:
         return self._engine.app
+
+    @property
+    def backend(self) -> Any:
+        return self.app.backend
 
     @property
     def task_id(self) -> str:
@@ -156,6 +169,8 @@ class Job(Generic[R]):
     def ended_at(self) -> datetime | None:
         record = self._read()
         return _moment(record.due) if record.ended else None
+
+    date_done = ended_at
 
     @cached_property
     def parent(self) -> "Job[Any] | None":
@@ -223,6 +238,8 @@ class Job(Generic[R]):
         began, limit = monotonic(), timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if workflow := replaying.get():
             return workflow.get(self.id, limit, propagate)  # type: ignore[no-any-return]
+        if self.ignored:
+            return None  # type: ignore[return-value]
         while (record := self._read()).phase not in ENDED:
             if self._in_outbox and self._engine.transactions.is_open():
                 raise RuntimeError(f"{record} starts after this transaction commits, so it cannot be awaited in it")
@@ -233,8 +250,7 @@ class Job(Generic[R]):
                 raise TimeoutError(f"{record} is still {record.state} after {limit} s")
             self._engine.sleep(min(0.001 + waited / 10, interval))
         outcome = self._outcome(record)
-        if on_ready := vars(self).pop("_on_ready", None):
-            on_ready(self)
+        self._tell_subscribers()
         if propagate and record.phase is not Phase.SUCCEEDED:
             raise outcome
         return outcome  # type: ignore[no-any-return]
@@ -243,7 +259,22 @@ class Job(Generic[R]):
 
     def then(self, callback: Any, on_error: Any = None, weak: bool = False) -> Any:
         """For ResultSet, which subscribes to its members. Nothing is pushed to a Job, so `get()` makes the call."""
-        return vars(self).setdefault("_on_ready", promise()).then(callback, on_error)
+        self._on_ready = self._on_ready or promise()
+        return self._on_ready.then(callback, on_error)
+
+    def _tell_subscribers(self, *_: Any) -> None:
+        on_ready, self._on_ready = self._on_ready, None
+        if on_ready:
+            on_ready(self)
+
+    def idem_meta(self) -> dict[str, Any] | None:
+        """The outcome as a result backend has it. Until there is one, that backend is asked to report it."""
+        if (record := self._read()).ended:
+            self._tell_subscribers()
+            return {"status": record.state, "result": self._outcome(record)}
+        self._in_backend = self.app.AsyncResult(self.id)
+        self._in_backend.then(self._tell_subscribers)
+        return None
 
     def maybe_throw(self, propagate: bool = True, callback: Callable[[str, Any], Any] | None = None) -> Any:
         if not self.ready():

@@ -6,16 +6,19 @@ from contextvars import ContextVar
 from typing import Any
 
 from celery.exceptions import InvalidTaskError, TimeLimitExceeded, WorkerLostError
+from celery.utils.functional import maybe_list
 from kombu.serialization import registry
 from kombu.utils.functional import LRUCache
 
 from ..compat import internals
 from ..compat.publishing import HEADER
-from ..machine.attempts import CRASHES
+from ..machine.attempts import CRASHES, Outcome
+from ..machine.lifecycle import revocation
 from ..model.keys import nonce
-from ..model.rows import Lane
+from ..model.rows import Lane, Phase
 from ..runtime import forks
 from ..runtime.background import log
+from ..runtime.current import running, slots
 from ..runtime.engine import Engine
 from ..runtime.leases import Lease, is_alive
 from ..runtime.monitoring import Events, announce, are_enabled
@@ -26,7 +29,7 @@ from . import native
 REPORTER = "celery_idem reporter"
 PAUSE = 1  # Seconds before a call that could not be stored goes back to its queue.
 
-in_slice: ContextVar[bool] = ContextVar("in_slice", default=False)
+in_slice: ContextVar[dict[str, Any] | None] = ContextVar("in_slice", default=None)  # Its wake-up.
 _CALL = "celery_idem_call"
 _deaths = LRUCache(1000)  # How often the process died that was storing a message, by its id.
 
@@ -59,19 +62,33 @@ class Receiver(internals.Traced):
     def idem_tracer(self, id: str, args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
         """Celery's own tracer, for one job. A result backend that is down must not end the slice."""
         try:
+            if request.get("stamps") and _revoke_by_stamps(request["stamps"]):
+                return internals.traced()
             return self.celery_tracer(id, args, kwargs, request)
         except Exception as error:
             log.exception("Celery could not report on %s[%s]", self.name, id)
             return internals.traced(error)
 
 
+def _revoke_by_stamps(stamps: dict[str, Any]) -> bool:
+    """As Celery discards a message with a stamp that was given to `revoke_by_stamped_headers`."""
+    run, revoked = running.get(), (in_slice.get() or {}).get("revoked_stamps", {})
+    values = ((name, value) for name in revoked for value in maybe_list(stamps.get(name)) or ())
+    if not (run and any(value in (maybe_list(revoked[name]) or ()) for name, value in values)):
+        return False
+    run.record(Outcome(Phase.CANCELLED, error=revocation(run.job), counts=False))
+    announce(run.engine, run.job.id, None)
+    return True
+
+
 def _run_slice(engine: Engine, wake: dict[str, Any]) -> None:
-    reset = in_slice.set(True)
+    reset, outside = in_slice.set(wake), slots.set(wake["slots"])
     try:
         engine.transactions.tidy()
         Slice(engine, wake, wake["worker"]).run()
     finally:
         in_slice.reset(reset)
+        slots.reset(outside)
         engine.transactions.tidy()
 
 
@@ -134,6 +151,8 @@ class Wake(internals.Message):
         self.wake.update(
             token=nonce(),
             worker=self.hostname,
+            slots=internals.slots(consumer.pool),
+            revoked_stamps=internals.revoked_stamps(),
             alone=bool(bucket or worker.max_tasks_per_child or any(limit and limit < SHAREABLE for limit in limits)),
             limit=min(filter(None, limits), default=None),
             queues=[queue.name for queue in consumer.task_consumer.queues],

@@ -12,29 +12,31 @@ from uuid import uuid4
 
 from celery import Task, canvas, current_app, shared_task
 from celery.backends.rpc import RPCBackend
-from celery.exceptions import WorkerLostError
+from celery.exceptions import ImproperlyConfigured, WorkerLostError
 from celery.utils.functional import maybe_list
+from msgspec.structs import replace as replace_fields
 
 from .. import beat
-from ..api.flows import Compiler, NotIdempotent
+from ..api.flows import Compiler, Flow, NotIdempotent
 from ..api.job import Job, find
 from ..compat import internals
-from ..errors import BadArguments, DamagedRecord, IdemError, KeyConflict, StoreRefused, StoreUnavailable
+from ..errors import BadArguments, IdemError, StoreRefused, StoreUnavailable
 from ..machine import lifecycle, values
 from ..machine.transaction import Transaction
 from ..model import codec
+from ..model.headers import ALIAS, PROPERTIES
 from ..model.housekeeping import RevokedId
-from ..model.keys import as_id, digest, message_key, nonce
+from ..model.keys import PER_CALL, as_id, digest, message_key
 from ..model.rows import SECOND, Lane, Phase
 from ..model.runs import Replaced
 from ..model.specs import DEFAULT_TTL, Failure, JobSpec, Kind
-from ..runtime.calls import TaskConfig, add_headers
-from ..runtime.current import numbering, running
+from ..runtime.calls import Numbering, TaskConfig, add_headers, always_new, is_watched, lineage, properties_of
+from ..runtime.current import Calls, numbering, running
 from ..runtime.engine import Engine
 from ..runtime.execution import Replacing
 from ..runtime.sending import send
 
-ALIAS = "celery_idem_message"  # The header that gives a job the id of the message that made it.
+_LINEAGE = ("root_id", "parent_id")
 REVOKED_FOR = 3 * 3600  # As long as a worker remembers a revoked id.
 
 # The option of `apply_async`, and what Celery calls it in a request.
@@ -66,63 +68,72 @@ def adopt(
     kwargs: Mapping[str, Any],
     options: Mapping[str, Any],
     here: bool = False,
-    delivered: bool = False,
+    delivered: Mapping[str, Any] | None = None,
     error: Exception | None = None,
 ) -> Job[Any]:
     """Send a job and its relay. If the message was `delivered`, no sender is left to raise an error to."""
     config = engine.configs[name]
+    passed_on = bool(delivered or options.get("parent_id"))  # By the broker or by the step before, perhaps twice.
+    options = {**lineage(), **{key: value for key, value in options.items() if value or key not in _LINEAGE}}
     request = _request(config, options)
     id = request["id"]
     message = digest(id, name, str(request.get("replaced_task_nesting") or 0))
-    passed_on = delivered or bool(options.get("parent_id"))  # By the broker or by the step before, perhaps twice.
-    # A job that is tried again gives its canvases new ids, so its calls are numbered like any other.
-    number = (lambda call: message + call) if options.get("task_id") and not running.get() else numbering()
+    number, maybe_a_copy = _numbering(delivered)
+    this_send = digest(number(message))
     try:
-        spec = _refused(config, message, args, kwargs, error) if error else config.spec(args, kwargs, options, number)
+        if error:
+            spec = _refused(config, this_send, args, kwargs, error)
+        else:
+            spec = config.spec(args, kwargs, options, number if options.get("task_id") else numbering())
     except BadArguments as bad:
         if not passed_on:
             raise
-        spec = _refused(config, message, args, kwargs, bad)
+        spec = _refused(config, this_send, args, kwargs, bad)
     if spec.error:
         with suppress(BadArguments):  # The job must not lose its tenant if a person retries it.
             spec.scope = engine.scopes.of(options)
-    headers = {**(options.get("headers") or {}), ALIAS: id}
+    headers = {"root_id": options.get("root_id") or id, **(options.get("headers") or {}), ALIAS: id}
     if delivered:
         spec.headers = codec.dumps(headers, what="The headers")
     else:
+        spec.announced = id if config.task.key is PER_CALL and is_watched() else ""
         add_headers(spec, args, kwargs, {**options, "headers": headers})
         if isinstance(config.task.backend, RPCBackend) and not request["ignore_result"]:
             with engine.app.producer_or_acquire(options.get("producer")) as producer:
                 config.task.backend.on_task_call(producer, id)  # Declares the queue for the reply.
     if passed_on and engine.transact(lambda tx: tx.peek(digest("revoked", id), RevokedId)).value:
-        spec = JobSpec(
-            key=message, lane=spec.lane, args=spec.args, names=spec.names, headers=spec.headers, expires_at=1
-        )
+        spec = replace_fields(spec, key=this_send, unscoped="", expires_in=None, expires_at=1, delay=0, at=0)
 
-    lane = Lane.parse(spec.lane)
+    lane, call = Lane.parse(spec.lane), digest(message, spec.args)
     routing = {key: value for key, value in lane.options.items() if "time_limit" not in key}
-    relay = JobSpec(key=message_key(id), kind=Kind.RELAY, steps=(spec,), ttl=spec.ttl, fingerprint=message + spec.key)
+    relay = JobSpec(key=message_key(id), kind=Kind.RELAY, steps=(spec,), ttl=spec.ttl, fingerprint=call + this_send)
     relay.lane, relay.headers = str(Lane(Kind.RELAY.task, lane.queue, {**routing, "via": name})), spec.headers
     relay.scope = spec.scope
     relay.args = codec.dumps(request, options.get("serializer") or config.task.serializer, f"The canvas of {name}")
-    if passed_on and any(request.get(key) for key in ("callbacks", "errbacks", "chain", "chord")):
-        relay.ttl = DEFAULT_TTL  # However soon its job is forgotten, a second copy must not fork the canvas.
-    if passed_on and relay.ttl:
-        relay.id = as_id(digest(message, spec.key))
-    # One id can stand for other work: after `self.replace()`, or when a sender reuses it.
-    if options.get("task_id") and (found := engine.transact(lambda tx: tx.holder(relay.key)).value):
-        if found.fingerprint != relay.fingerprint:
-            relay.key = digest(relay.fingerprint)
-        if not relay.ttl and found.phase is not Phase.SUCCEEDED:
-            relay.key = digest(nonce())  # Merged into that relay, the call would not cause one more run.
-    try:
-        [receipt] = send(engine, [relay], here)
-    except (KeyConflict, DamagedRecord):
-        relay.key = digest(relay.fingerprint)
-        [receipt] = send(engine, [relay], here)
-    job = Job.of(engine, relay, receipt)
+    if passed_on:
+        relay.id = as_id(this_send)
+        if any(request.get(key) for key in ("callbacks", "errbacks", "chain", "chord")):
+            relay.ttl = DEFAULT_TTL  # However soon its job is forgotten, a second copy must not fork the canvas.
+    if maybe_a_copy and (found := engine.transact(lambda tx: tx.holder(relay.key)).value):
+        relay.id = found.id if found.fingerprint.startswith(call) else relay.id
+    job = Job.of(engine, relay, *send(engine, [relay], here))
     job.id = id
     return job
+
+
+def _numbering(delivered: Mapping[str, Any] | None) -> tuple[Numbering, bool]:
+    """Tells an id that is sent again, which is a new call, from a send that is repeated after a fault.
+
+    Each message in Redis has a tag that stays with it. RabbitMQ only says that one may have been delivered before,
+    which is the second value.
+    """
+    if run := running.get():
+        return run.calls, False
+    sender = internals.worker_task()
+    request = dict(delivered) if delivered else vars(sender.request) if sender else {}
+    if isinstance(tag := (request.get("properties") or {}).get("delivery_tag"), str):
+        return request.setdefault("_idem_calls", Calls(digest(str(request["id"]), tag))), False
+    return always_new, bool(request.get("redelivered") or (request.get("delivery_info") or {}).get("redelivered"))
 
 
 def _request(config: TaskConfig, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -167,13 +178,13 @@ def adopt_message(
         options = {**_options(engine, name, args, kwargs, request), "serializer": serializer}
         error = WorkerLostError("Working out its key kills the process") if hopeless else None
         with engine.scopes.entered(None):  # Only its header can give a message a scope.
-            adopt(engine, name, args, kwargs, options, delivered=True, error=error)
+            adopt(engine, name, args, kwargs, options, delivered=request, error=error)
     except StoreUnavailable:
         raise
     except Exception as unusable:
         options = {"task_id": request["id"], "reply_to": request.get("reply_to")}
         options["scope"] = request.get(engine.scopes.header) or None
-        adopt(engine, name, args, kwargs, options, delivered=True, error=unusable)
+        adopt(engine, name, args, kwargs, options, delivered=request, error=unusable)
 
 
 def _options(engine: Engine, name: str, args: Any, kwargs: Any, request: Mapping[str, Any]) -> dict[str, Any]:
@@ -182,7 +193,9 @@ def _options(engine: Engine, name: str, args: Any, kwargs: Any, request: Mapping
     options.update(eta=request.get("eta"), expires=request.get("expires"))
     options["time_limit"], options["soft_time_limit"] = request.get("timelimit") or (None, None)
     kept = ("argsrepr", "kwargsrepr", "shadow", "ignore_result", "root_id", "parent_id", "stamped_headers", "stamps")
-    headers = {key: request[key] for key in kept if request.get(key) is not None}
+    headers = {key: request[key] for key in (*kept, "replaced_task_nesting") if request.get(key) is not None}
+    if properties := properties_of(request.get("properties") or {}):
+        headers[PROPERTIES] = properties
     options["headers"] = beat.marked({**internals.custom_headers(request), **headers})
     delivery = request.get("delivery_info") or {}
     options["priority"] = delivery.get("priority") or None
@@ -201,6 +214,21 @@ def revoke_ahead(engine: Engine, ids: Sequence[str]) -> None:
             tx.create_own(RevokedId, digest("revoked", id)).due += REVOKED_FOR * SECOND
 
     engine.transact(decide)
+
+
+def as_replacement(sig: Any, request: Any) -> Any:
+    """Check a replacement as Celery does, and tell its tasks how deep they are."""
+    nesting = {"replaced_task_nesting": request.replaced_task_nesting + 1}
+    if not isinstance(sig, canvas.Signature):
+        return sig.set(**nesting) if isinstance(sig, Flow) else sig
+    if "chord" in sig.options:
+        raise ImproperlyConfigured("A signature replacing a task must not be part of a chord")
+    if sig.subtask_type == "chain":
+        if not sig.tasks:
+            raise ImproperlyConfigured("Cannot replace with an empty chain")
+        for task in sig.tasks:
+            task.set(**nesting)
+    return sig.set(**nesting)
 
 
 def replace(engine: Engine, sig: Any) -> NoReturn:

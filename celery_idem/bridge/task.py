@@ -6,26 +6,27 @@ from typing import Any, Concatenate, Generic, Literal, NoReturn, ParamSpec, Prot
 
 from celery import Task, shared_task
 from celery.exceptions import Retry
+from celery.local import Proxy
 from celery.result import EagerResult
 from kombu.utils.imports import symbol_by_name
 
 from .. import beat
 from ..api.job import Job
 from ..compat import internals
-from ..conf import ROUTING
-from ..errors import ConfigError, StoreUnavailable
+from ..errors import BadArguments, ConfigError, StoreUnavailable
 from ..machine import actions
-from ..model import codec
-from ..model.keys import KeyOption
+from ..model.headers import ALIAS
+from ..model.keys import PER_CALL, KeyOption
 from ..model.limits import Limit
 from ..model.retry import RetryPolicy
-from ..model.rows import PENDING, RETRY, Lane
+from ..model.rows import PENDING, RETRY
 from ..model.specs import DEFAULT_TTL, JobSpec, Kind
 from ..runtime import direct
-from ..runtime.calls import add_headers, always_new
+from ..runtime.calls import add_headers
 from ..runtime.current import numbering, running
 from ..runtime.engine import Engine
 from ..runtime.guards import replaying
+from ..runtime.retries import AskedRetry
 from ..runtime.sending import chunks, send
 from . import hooks, messages, native, scopes  # noqa: F401  (importing `hooks` and `scopes` installs them)
 
@@ -61,6 +62,12 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
             if hidden := sorted(vars(base).keys() & {"__call__", "apply", "apply_async", "delay", "replace", "retry"}):
                 raise ConfigError(
                     f"{cls.__name__} must list {base.__name__} before IdempotentTask, or its {hidden[0]} never runs"
+                )
+        for name in ("Request", "Strategy"):
+            if getattr(cls, name) != getattr(messages.Receiver, name):
+                raise ConfigError(
+                    f"{cls.__name__} has a {name} of its own, which would never see a job: many jobs share a message. "
+                    f"Use hooks such as on_failure instead, and pass {name}=IdempotentTask.{name}; or leave it plain."
                 )
         # The option `retry` arrives as an attribute, where it would hide the method.
         if "retry" in vars(cls) and not callable(vars(cls)["retry"]):
@@ -108,7 +115,7 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
         if task_id or link or link_error or shadow:
             options.update(task_id=task_id, producer=producer, link=link, link_error=link_error, shadow=shadow)
         try:
-            return self.__send(args or (), kwargs or {}, options)
+            job = self.__send(args or (), kwargs or {}, options)
         except StoreUnavailable:
             # A plain task's canvas would end here. As a message, its next step waits in the broker for the store.
             if running.get() or not internals.worker_task() or not native.is_native(options):
@@ -116,6 +123,10 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
             if options.get("idempotency_key") is not None or self.app.conf.task_always_eager:
                 raise
             return Task.apply_async(self, args, kwargs, **options)  # type: ignore[no-any-return]
+        if options.get("ignore_result", self.ignore_result) and not self.app.conf.task_always_eager:
+            # The setting `task_ignore_result` is about a result backend, which a job with a key has never needed.
+            job.ignored = self.key is PER_CALL or "ignore_result" in options or not self.app.conf.task_ignore_result
+        return job
 
     # A send inside a transaction already waits for the commit.
     def delay_on_commit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
@@ -192,32 +203,34 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
         most = self.max_retries if max_retries is None else max_retries
         if most is not None and request.retries >= most:
             run.exhausted = True
-            raise exc or self.MaxRetriesExceededError(f"Can't retry {self.name}[{request.id}]")
-        changed = None
-        if args is not None or kwargs is not None or ROUTING.keys() & options:
-            lane = Lane.parse(run.job.lane)
-            call = run.config.parameters.amended((request.args, request.kwargs), args, kwargs)
-            kept = {"queue": lane.queue, **lane.options, "serializer": codec.serializer_of(run.stored_arguments())}
-            changed = run.config.spec(
-                *call,
-                {**kept, **options, "scope": run.job.scope or None, "idempotency_key": "the job keeps its own"},
-                always_new,
+            raise exc or self.MaxRetriesExceededError(
+                f"Can't retry {self.name}[{request.id}]", task_args=request.args, task_kwargs=request.kwargs
             )
+        if native.is_native(options):
+            raise BadArguments(f"A retry of {self.name} keeps its id and its canvas. Send a new call to change those.")
+        call = run.config.parameters.amended((request.args, request.kwargs), args, kwargs)
         when = {"eta": eta} if eta else {"countdown": self.default_retry_delay if countdown is None else countdown}
-        retry = run.ask_retry(exc, when, changed)
+        retry = AskedRetry(run.engine, run.job, call, (args, kwargs) != (None, None), exc, {**options, **when})
+        if run.done:
+            retry.send_late()
+        else:
+            run.retries.append(retry)
         if throw:
-            raise retry
-        return retry
+            raise retry.exception
+        return retry.exception  # type: ignore[no-any-return]
 
     def replace(self, sig: Any) -> NoReturn:
         """End this run, and let the job take its outcome from a signature, canvas or flow."""
+        self.on_replace(native.as_replacement(sig, self.request))
+
+    def on_replace(self, sig: Any) -> NoReturn:
         native.replace(Engine.of(self.app), sig)
 
     def update_state(
         self, task_id: str | None = None, state: str | None = None, meta: Any = None, **kwargs: Any
     ) -> None:
         """Also reports under the id that a Celery message gave the job, which is the one its sender polls."""
-        for id in filter(None, [task_id] if task_id else [self.request.id, self.request.get(native.ALIAS)]):
+        for id in filter(None, [task_id] if task_id else {self.request.id, self.request.get(ALIAS)}):
             super().update_state(id, state, meta, **kwargs)
 
     def pause(self) -> None:
@@ -251,11 +264,21 @@ def idempotent_task(*, bind: Literal[True], **options: Any) -> _BoundDecorator: 
 @overload
 def idempotent_task(*, bind: Literal[False] = False, **options: Any) -> _Decorator: ...
 def idempotent_task(function: Any = None, /, **options: Any) -> Any:
-    """Like `@shared_task`, with the options `key`, `ttl`, `retry`, `atomic`, `on_crash` and `limit` as well."""
+    """Like `@shared_task`, or with `app=` like `@app.task`. Adds `key`, `ttl`, `retry`, `atomic` and more."""
     # Celery 5.7 warns about routing on a task's own class, but not on its base.
     routing = {key: options.pop(key) for key in ("queue", "exchange", "routing_key", "priority") if key in options}
     if base := options.pop("base", None):
-        decorator = shared_task(base=_combined(symbol_by_name(base), routing), **options)
+        options.update(base=_combined(symbol_by_name(base), routing))
     else:
-        decorator = shared_task(base=IdempotentTask, over_app_task=routing, **options)
-    return decorator(function) if function else decorator
+        options.update(base=IdempotentTask, over_app_task=routing)
+    bound_to = options.pop("app", None)
+
+    def decorate(function: Any) -> Any:
+        def task() -> Any:
+            app = bound_to or internals.default_app()
+            return app.tasks[options.get("name") or app.gen_task_name(function.__name__, function.__module__)]
+
+        (bound_to.task if bound_to else shared_task)(**options)(function)
+        return Proxy(task)
+
+    return decorate(function) if function else decorate

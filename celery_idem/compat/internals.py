@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 from weakref import ref
 
@@ -11,8 +12,9 @@ from celery import Task, _state, signals
 from celery.app import trace
 from celery.app.task import Context
 from celery.backends.cache import CacheBackend
-from celery.exceptions import TimeLimitExceeded
+from celery.exceptions import InvalidTaskError, TimeLimitExceeded
 from celery.fixups.django import DjangoFixup
+from celery.result import ResultBase
 from celery.worker import state, strategy
 from celery.worker.control import Panel
 from celery.worker.request import Request
@@ -20,9 +22,28 @@ from kombu.connection import Connection
 from kombu.transport import virtual
 from kombu.utils.functional import LRUCache
 
+from ..errors import ConfigError
+from ..model.keys import PER_CALL
 from . import publishing, required
 
 Tracer = Callable[[str, Any, Any, dict[str, Any]], Any]
+
+
+def default_app() -> Any:
+    """Celery's current app, unless that has no `idem` setting and another has.
+
+    An app is current only in the thread that made it, and only until a second one is made there.
+    """
+    current = _state.get_current_app()
+    if "idem_engine" in vars(current) or current.conf.get("idem") is not None:
+        return current
+    apps = [app for app in list(_state._get_active_apps()) if app.configured and app.conf.get("idem") is not None]
+    if len(apps) > 1:
+        raise ConfigError(
+            f"{len(apps)} Celery apps have an `idem` setting, and none of them is current in this thread. "
+            "Pass app=, as in @idempotent_task(app=app), or call app.set_default()."
+        )
+    return apps[0] if apps else current
 
 
 def worker_task() -> Any:
@@ -75,6 +96,14 @@ def autodiscover(app: Any) -> None:
             receiver(signal=signals.import_modules, sender=app)
 
 
+class Joinable(ResultBase):  # type: ignore[misc]
+    """What a result backend asks of the members of a `ResultSet` that it joins natively."""
+
+    @property
+    def _cache(self) -> dict[str, Any] | None:
+        return self.idem_meta()  # type: ignore[no-any-return]
+
+
 class Traced(Task):  # type: ignore[misc]
     """Celery calls `idem_receive` for each message, in place of its tracer, which is kept in `celery_tracer`."""
 
@@ -83,8 +112,8 @@ class Traced(Task):  # type: ignore[misc]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # Celery calls an errback in place, with objects that cannot be stored, unless its header is a partial.
-        if "__header__" in vars(cls):
+        # Celery calls an errback in place, with objects that make no key, unless its header is a partial.
+        if "__header__" in vars(cls) and cls.key is not PER_CALL:
             cls.__header__ = staticmethod(partial(cls.__header__))
 
     @property
@@ -183,6 +212,15 @@ class Message(Request):  # type: ignore[misc]
             self._end(SystemExit("Its worker was shut down"), dying=True)
 
 
+def send_received(task: Any, args: Any, kwargs: Any, request: dict[str, Any], canvas: Mapping[str, Any]) -> None:
+    """Send `task_received` for a job, with the `Request` that its own message would have had."""
+    message = SimpleNamespace(content_type=None, content_encoding=None, headers=request, body=(args, kwargs, canvas))
+    message.delivery_info, message.properties = request["delivery_info"], request["properties"]
+    consumer = SimpleNamespace(app=task.app, hostname=request["hostname"])  # The real one is in the parent process.
+    with suppress(InvalidTaskError):  # A header of the sender's is called `eta`, say.
+        signals.task_received.send(consumer, request=Request(message, task=task, decoded=True, **vars(consumer)))
+
+
 def lasting_queue(consumer: Any, message: Any) -> str | None:
     """The queue that an AMQP broker delivered a message from, unless it ends with its worker."""
     tag, source = message.delivery_info.get("consumer_tag"), consumer.task_consumer
@@ -221,6 +259,16 @@ def bound_cold_shutdown(pool: Any, seconds: float) -> None:
             timer.cancel()
 
     pool.stop = stop
+
+
+def slots(pool: Any) -> int:
+    """How many tasks one process of this pool runs at once."""
+    return 1 if _forks(pool) else int(pool.limit or 1)
+
+
+def revoked_stamps() -> dict[str, Any]:
+    """What `revoke_by_stamped_headers` has told this worker."""
+    return dict(state.revoked_stamps)
 
 
 def _forks(pool: Any) -> bool:

@@ -106,6 +106,7 @@ def send_copy(worker: Any, message: Any, queue: str) -> None:
     """Put a fresh copy of a message at the end of an AMQP queue, and wait for the broker to confirm it."""
     # Kombu has unpacked the body already, and RabbitMQ refuses a `user_id` that is not the publisher's.
     headers = {name: value for name, value in message.headers.items() if name not in (DELIVERIES, "compression")}
+    headers["redelivered"] = True
     kept = ("correlation_id", "reply_to", "priority", "delivery_mode", "message_id", "timestamp", "type", "app_id")
     options = {name: message.properties[name] for name in kept if name in message.properties}
     options.update(content_type=message.content_type, content_encoding=message.content_encoding, headers=headers)

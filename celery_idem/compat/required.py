@@ -15,7 +15,7 @@ from ..errors import ConfigError
 
 # Attributes of a module or a class, and keys of a registry.
 DEFINED = {
-    "celery._state": "_task_stack get_current_worker_task",
+    "celery._state": "_get_active_apps _task_stack get_current_app get_current_worker_task",
     "celery.app.amqp:AMQP": "_producer_pool send_task_message",
     "celery.app.base:Celery": "_connection _fixups _pool uses_utc_timezone",
     "celery.app.task:Task": "Strategy __trace__ _get_exec_options pop_request push_request",
@@ -30,7 +30,7 @@ DEFINED = {
     "celery.worker.request:Request": "_announce_cancelled _announce_revoked acknowledge acknowledged "
     "execute_using_pool message on_accepted on_failure on_success on_timeout reject request_dict send_event terminate "
     "time_start worker_pid",
-    "celery.worker.state": "active_requests should_terminate task_ready task_reserved",
+    "celery.worker.state": "active_requests revoked_stamps should_terminate task_ready task_reserved",
     "celery.worker.strategy": "hybrid_to_proto2 proto1_to_proto2",
     "kombu.transport.virtual:QoS": "ack",
 }
@@ -41,6 +41,7 @@ if celery.VERSION[:2] >= (5, 7):
 MENTIONED = {
     "celery.app.autoretry": "_orig_run",
     "celery.app.base:Celery": "__header__ _backend_cache",
+    "celery.backends.asynchronous:AsyncBackendMixin": "_cache",
     "celery.worker.consumer.consumer:Consumer": "connection_errors controller disable_rate_limits event_dispatcher "
     "on_task_request task_buckets task_consumer",
     "kombu.messaging:Consumer": "_active_tags",

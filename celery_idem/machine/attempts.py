@@ -207,5 +207,5 @@ def note_attempt(tx: Transaction, run: Run, error: Failure | None, took: int = 0
     history = run.history[1 - HISTORY :]
     if error and history and (last := history[-1].error) and last.traceback == error.traceback:
         history = (*history[:-1], replace(history[-1], error=replace(last, traceback="")))
-    run.history = (*history, Attempt(tx.now, took, worker, error))
+    run.history = (*history, Attempt(tx.now, took, worker, error and replace(error, attributes="")))
     run.attempts += 1

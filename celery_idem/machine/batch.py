@@ -71,6 +71,8 @@ def _open(tx: Transaction, step: Feed, token: str) -> Run:
     assert step.block
     batch = openable(tx, step, token) or lifecycle.create(tx, step.block)
     assert isinstance(batch, Batch)
+    if batch.id != step.block.id:  # It keeps the callbacks that it began with.
+        tx.unclosed += step.block.announced_calls()
     if not token:
         submit.leave_alias(tx, step.block.id, batch)
     opener = tx.get(step.opener, Task)
@@ -102,6 +104,9 @@ def _add(tx: Transaction, batch: Batch, specs: tuple[JobSpec, ...], by_member: b
     # Once the block has closed, only an open member can keep the batch from ending between two commits.
     if new and batch.closed and not (by_member and batch.counts.open):
         raise KeyConflict(f"{batch} has finished, so it takes no new members. Use a new key for new work.")
+    if len(new) < len(specs):
+        added = set(map(id, new.values()))
+        tx.unclosed += (call for spec in specs if id(spec) not in added for call in spec.announced_calls())
     submit.prefetch(tx, list(new.values()))
     for slot, spec in new.items():
         members.send(tx, batch, slot, batch.size, spec)

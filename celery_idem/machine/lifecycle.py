@@ -26,6 +26,7 @@ def create(tx: Transaction, spec: JobSpec) -> Run:
     id = spec.id if spec.id and not tx.peek(spec.id, Record, guess=True) else new_id()
     run = tx.create(_TYPES[spec.kind](id=id, key=spec.key, sent_at=tx.now, parent=spec.parent, sent=False))
     run.scope = spec.scope
+    run.announced = any(spec.announced_calls()) if spec.steps or spec.callbacks else bool(spec.announced)
     assign(tx, run, spec)
     if isinstance(run, Workflow):
         channels.note_open(tx, run)
@@ -142,6 +143,8 @@ def _end(tx: Transaction, run: Run, phase: Phase) -> None:
         let_go_of_batches(tx, run)
         if isinstance(run, Workflow):
             channels.note_ended(tx, run, resumable=phase is Phase.FAILED)
+    if run.announced:
+        tx.unclosed.append(run)
     if run.next:
         _start_next(tx, run)
     outcomes.tell_flows(tx, run)

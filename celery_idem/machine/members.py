@@ -89,6 +89,7 @@ def wait_for(tx: Transaction, flow: Run, interest: Interest, spec: JobSpec | Non
         raise
     except (KeyConflict, Deadlock, DamagedRecord, FlowError) as error:
         task = Lane.parse(spec.lane).task if spec else ""
+        tx.unclosed += spec.announced_calls() if spec else ()
         if run:
             interests.withdraw(tx, run, flow.id, interest.slot)
         outcomes.mark_refused(tx, interest, error, Member(run=run.id if run else "", task=task))

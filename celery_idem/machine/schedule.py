@@ -1,7 +1,7 @@
 """Puts a run where it waits: in its lane, until a time, behind another run, or for its members."""
 
 from ..model.rows import NEVER, SECOND, Phase
-from ..model.runs import Run
+from ..model.runs import Run, Task
 from ..model.specs import JobSpec
 from . import limiter
 from .transaction import Transaction
@@ -18,6 +18,8 @@ def expiry_time(tx: Transaction, spec: JobSpec) -> int:
 def schedule(tx: Transaction, run: Run, due: int, phase: Phase = Phase.LATER) -> None:
     run.token = ""
     limiter.line_up(tx, run)
+    if isinstance(run, Task):
+        run.eta = due if due > tx.now else min(run.eta, tx.now)
     if run.after or due > tx.now:
         run.phase, run.due = Phase.NEXT if run.after else phase, due
     elif run.has_members:

@@ -9,7 +9,7 @@ from ..errors import DamagedRecord, FlowError, KeyConflict
 from ..model.housekeeping import Alias
 from ..model.keys import digest, scoped
 from ..model.rows import FOREVER, SECOND, Counts, Phase
-from ..model.runs import Damaged, Flow, Mode, Record, Run, Task
+from ..model.runs import Damaged, Flow, Mode, Record, Relay, Run, Task
 from ..model.specs import Failure, JobSpec, Kind
 from ..model.workflows import Workflow
 from . import conflicts, lifecycle, outcomes, steps
@@ -96,12 +96,19 @@ def latest(tx: Transaction, key: str, guess: bool = False) -> Run | None:
 def submit(tx: Transaction, spec: JobSpec, force: bool = False) -> tuple[Run, bool]:
     """Make sure that the spec's work is done. Returns the run that does it, and whether the spec was merged into it."""
     run = latest(tx, spec.key, guess=True)
+    if spec.kind is Kind.RELAY and run and run.fingerprint != spec.fingerprint:
+        # A message's id has been used again. It passes to the new message, unless the old one still needs it.
+        if not (isinstance(run, Relay) and run.ended):
+            return submit(tx, replace(spec, key=digest(spec.key, spec.fingerprint)), force)
+        run = None
     state, event = state_of(tx, run, spec), Event.RETRY if force else Event.SEND
     # A poller that has been revoked must not bring itself back.
     changed = run and (not run.revoked if spec.outdates == run.id else spec.ttl == 0 and spec.kind is Kind.TASK)
     action = TABLE[state][Event.CHANGE if changed and state is State.RUNNING else event]
     if run and action is not CREATE:
         _apply(tx, action, run, spec, force)
+        if run.id != spec.id:
+            tx.unclosed += spec.announced_calls()
     else:
         run = lifecycle.create(tx, spec)
         if force and run.has_members:  # A nested flow is new when the result before it is, as after an undo.

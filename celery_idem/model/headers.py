@@ -6,10 +6,14 @@ from typing import Any
 
 from . import codec
 
+ALIAS = "celery_idem_message"  # The id of the Celery message that made a job.
+PROPERTIES = "celery_idem_properties"  # Options of the send that a broker would have carried, such as `app_id`.
+
 # Names are compared in lower case, with "-" for "_".
 CELERY = (
     "argsrepr kwargsrepr shadow ignore-result root-id parent-id stamped-headers stamps headers compression redelivered "
-    "periodic-task-name celery-* x-death x-first-death-* x-last-death-* x-delivery-count x-acquired-count"
+    "periodic-task-name celery-* x-death x-first-death-* x-last-death-* x-delivery-count x-acquired-count "
+    "replaced-task-nesting"
 )
 TRACING = (
     "traceparent tracestate baggage b3 x-b3-* uber-trace-id uberctx-* ot-* sentry-* x-datadog-* newrelic elasticapm "

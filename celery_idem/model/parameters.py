@@ -54,7 +54,7 @@ class Parameters:
         self._types = {p.name: _annotated_type(p.annotation) for p in named}
         rest = {p.kind: _annotated_type(p.annotation) for p in declared}
         self._args_type, self._kwargs_type = rest.get(_Kind.VAR_POSITIONAL), rest.get(_Kind.VAR_KEYWORD)
-        self._converts = any((*self._types.values(), self._args_type, self._kwargs_type))
+        self._converts = key is not PER_CALL and any((*self._types.values(), self._args_type, self._kwargs_type))
         self._defaults = {p.name: self._typed(p.name, p.default) for p in named if p.default is not p.empty}
         self._spelled_defaults: dict[str, str] = {}
         for parameter, default in self._defaults.items():
@@ -104,7 +104,7 @@ class Parameters:
         return named
 
     def value(self, named: Mapping[str, Any], parameter: str) -> Any:
-        return named[parameter] if parameter in named else self._defaults.get(parameter)
+        return self._typed(parameter, named[parameter]) if parameter in named else self._defaults.get(parameter)
 
     def spelled(self, named: Mapping[str, Any]) -> str:
         """The arguments in one spelling. Defaults are left out, so a new optional parameter changes nothing."""

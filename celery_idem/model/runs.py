@@ -71,6 +71,7 @@ class Run(Record):
     stamp: str = ""  # The id of the request that last revived it.
     fingerprint: str = ""
     headers: str = ""
+    announced: bool = False  # By Celery's publish signals: the run itself, or calls that are part of it.
     ttl: float = DEFAULT_TTL
     given: str = ""  # The result of the step before it, if it takes one.
     unbound: Failure | None = None  # Why it could not take that result. It must not run without.
@@ -157,7 +158,11 @@ class Task(Run, tag="task"):
     fail_on_crash: bool = False
     limits: tuple[LimitSpec, ...] = ()
     places: tuple[LimitSpec, ...] = ()  # The limits under which it has a place, or is queued for one.
+    eta: int = 0  # The time that it last had to wait for.
     expires: int = 0
+    requeued: bool = False  # Its last attempt raised `Reject(requeue=True)`.
+    fresh_starts: int = 0  # How often the matching of its PER_CALL calls has begun anew.
+    canvas: str = ""  # What its body changed of Celery's canvas, as with `self.request.chain = None`.
     borrowed: int = 0  # A direct call runs it. The due time to go back to.
     batches: tuple[str, ...] = ()  # Those that its body has opened.
     undo_call: str = ""  # The undo that was written for these very arguments.

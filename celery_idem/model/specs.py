@@ -1,7 +1,7 @@
 """A request for a job or flow, complete enough to wait in the outbox or inside another flow."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec import Struct, field
@@ -39,6 +39,7 @@ class Failure(Struct, frozen=True, array_like=True):
     message: str
     args: str = ""
     traceback: str = ""
+    attributes: str = ""
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"
@@ -78,6 +79,7 @@ class JobSpec(Stored):
     args: str = field(default="", name="a")  # [args, kwargs]; for a relay, Celery's request.
     names: tuple[str, ...] = field(default=(), name="n")  # Of the positional arguments.
     headers: str = ""
+    announced: str = ""  # The id under which Celery's publish signals have told of this call.
     parent: str = ""
     ttl: float = DEFAULT_TTL
     fingerprint: str = ""  # The arguments behind an explicit idempotency key.
@@ -98,6 +100,12 @@ class JobSpec(Stored):
     key_text: str = ""  # What a partial step's key will be made from, if that does not depend on the result.
     given: str = ""
     given_identity: str = ""  # Stands for `given` in keys.
+
+    def announced_calls(self) -> "Iterator[JobSpec]":
+        if self.announced:
+            yield self
+        for inner in (*self.steps, *(self.callbacks or {}).values(), *([self.undo] if self.undo else ())):
+            yield from inner.announced_calls()
 
 
 load_spec: Callable[[str], JobSpec] = decoder(JobSpec)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ..errors import BadArguments
 from ..model import codec
+from ..model.headers import ALIAS, PROPERTIES
 from ..model.rows import Lane
 from ..model.runs import Run
 from ..model.specs import JobSpec, Kind
@@ -11,7 +12,7 @@ from .calls import BEAT, add_headers
 from .execution import Execution
 
 # The headers that describe one job's own message, and so are not handed down.
-_OWN = {"argsrepr", "kwargsrepr", "shadow", "ignore_result", "parent_id", "periodic_task_name", BEAT}
+_OWN = {"argsrepr", "kwargsrepr", "shadow", "ignore_result", "parent_id", "periodic_task_name", BEAT, ALIAS, PROPERTIES}
 
 
 def subject(spec: JobSpec) -> str:

@@ -16,6 +16,7 @@ from ..compat import internals
 from ..conf import ROUTING, Settings
 from ..errors import BadArguments, ConfigError, ResultUnavailable, to_seconds
 from ..model import codec
+from ..model.headers import PROPERTIES
 from ..model.keys import PER_CALL, canonical, chosen_key, digest, new_id, nonce, scoped, set_key
 from ..model.limits import Limit, as_limits
 from ..model.parameters import Parameters
@@ -28,6 +29,13 @@ from .scopes import Scopes
 BEAT = "celery_beat_task"
 LONGEST_LANE = 500
 _PLACEHOLDER = "\0result"
+_AS_HEADERS = ("argsrepr", "kwargsrepr", "shadow", "ignore_result", "root_id", "parent_id", "stamped_headers")
+_READ_HERE = (
+    "task_id link link_error chain chord group_id group_index reply_to correlation_id countdown eta expires retries "
+    "replaced_task_nesting headers serializer compression retry retry_policy add_to_parent idempotency_key scope "
+    "delivery_mode delivery_tag delivery_info body_encoding application_headers content_type content_encoding"
+)
+_NO_PROPERTIES = {*_AS_HEADERS, *ROUTING, *_READ_HERE.split()}
 
 # Gives a PER_CALL call its key, from a digest of the call.
 Numbering = Callable[[str], str]
@@ -183,6 +191,8 @@ class TaskConfig:
                 raise BadArguments(f"The {key} of {self.name} must be printable text up to 255 bytes: {name!r:.80}")
         for key in route.keys() & {"time_limit", "soft_time_limit"}:
             route[key] = to_seconds(route[key], f"{self.name}: {key}")
+        if 0 < (self.task.time_limit or 0) < (self.task.soft_time_limit or 0):
+            raise BadArguments(f"{self.name}: soft_time_limit must be less than or equal to time_limit")
         lane = str(Lane(self.name, route.pop("queue", app.conf.task_default_queue), route))
         if len(lane) > LONGEST_LANE:
             raise BadArguments(f"The name and routing of {self.name} take more than {LONGEST_LANE} characters")
@@ -250,32 +260,54 @@ def set_timing(spec: JobSpec, options: Mapping[str, Any], app: Celery) -> None:
         spec.expires_in = span(expires, "expires")
 
 
+def is_watched() -> bool:
+    """Whether anyone receives the publish signals. The first receiver is the library's own, for scopes."""
+    return len(signals.before_task_publish.receivers) > 1 or bool(signals.after_task_publish.receivers)
+
+
+def lineage() -> dict[str, str]:
+    """The ids that Celery gives a message which a task sends."""
+    parent = internals.worker_task()
+    return {"root_id": parent.request.root_id or parent.request.id, "parent_id": parent.request.id} if parent else {}
+
+
+def properties_of(options: Mapping[str, Any], stamps: Sequence[str] = ()) -> dict[str, Any]:
+    """The options that Celery would leave to the broker, such as `app_id` or `MessageGroupId`."""
+    left = {name: options[name] for name in options.keys() - _NO_PROPERTIES if name not in stamps}
+    return {name: value for name, value in left.items() if value is not None and codec.dump_exactly(value)}
+
+
 def add_headers(spec: JobSpec, args: Any, kwargs: Any, options: Mapping[str, Any]) -> None:
     """Keep what the job's own message would have carried, and let tracing libraries add theirs."""
     headers = dict(options.get("headers") or ())
     if options:
-        passed = ("argsrepr", "kwargsrepr", "shadow", "ignore_result", "root_id", "parent_id", "stamped_headers")
-        headers.update({key: options[key] for key in passed if options.get(key) is not None})
-        if stamped := options.get("stamped_headers"):
+        headers.update({key: options[key] for key in _AS_HEADERS if options.get(key) is not None})
+        if nesting := options.get("replaced_task_nesting"):
+            headers["replaced_task_nesting"] = nesting
+        if stamped := options.get("stamped_headers") or ():
             headers["stamps"] = {name: options.get(name) for name in stamped}
+        if properties := properties_of(options, stamped):
+            headers[PROPERTIES] = properties
     if replaying.get():  # The rest is added if the call turns out to be new.
         spec.headers = codec.dumps(headers, what="The headers") if headers else ""
         return
-    if parent := internals.worker_task():
-        headers.setdefault("root_id", parent.request.root_id or parent.request.id)
-        headers.setdefault("parent_id", parent.request.id)
+    if parent := lineage():
+        headers = {**parent, **headers}
     sentry: Any = sys.modules.get("sentry_sdk")
     integration = sentry and sentry.get_client().get_integration("celery")
     if integration and headers.pop("sentry-propagate-traces", integration.propagate_traces):
         headers.update(sentry.get_isolation_scope().iter_trace_propagation_headers(span=sentry.get_current_span()))
-    # The first receiver is the library's own, which gives plain messages their scope.
-    if len(signals.before_task_publish.receivers) > 1 or signals.after_task_publish.receivers:
+    if is_watched():
         task, queue, _ = Lane.parse(spec.lane)
         spec.id = spec.id or new_id()
-        headers.update(id=spec.id, task=task)
+        spec.announced = spec.announced or spec.id
+        headers.update(id=spec.announced, task=task)
         message = {"sender": task, "body": (args, kwargs, {}), "headers": headers, "exchange": "", "routing_key": queue}
-        signals.before_task_publish.send(**message, declare=[], properties={}, retry_policy={})
+        properties = headers.pop(PROPERTIES, {})
+        signals.before_task_publish.send(**message, declare=[], properties=properties, retry_policy={})
         signals.after_task_publish.send(**message)
         del headers["id"], headers["task"]
+        if properties:
+            headers[PROPERTIES] = properties_of(properties)
     if headers:
         spec.headers = codec.dumps(headers, what="The headers")

@@ -1,17 +1,25 @@
 """The job that the calling code runs in."""
 
+import threading
 from collections import Counter
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
+from ..compat import internals
+from ..errors import IdemError
 from ..model.keys import digest
 from ..model.specs import JobSpec
+from . import forks
 from .calls import Numbering, always_new
 
 if TYPE_CHECKING:
     from .execution import Execution
 
 running: ContextVar["Execution | None"] = ContextVar("running", default=None)
+# While a worker runs jobs here: how many its process can run at once.
+slots: ContextVar[int] = ContextVar("slots", default=0)
+# The attempts that this process's worker is making, each with its `slots`. A thread that a body starts has neither.
+in_process: "dict[Execution, int]" = {}
 
 
 class Calls:
@@ -20,16 +28,18 @@ class Calls:
     def __init__(self, scope: str) -> None:
         self._scope = scope
         self._seen: Counter[int] = Counter()
+        self._lock = threading.Lock()
 
     def __call__(self, call: str) -> str:
         short = int(call[:14], 16)  # A million of these have to fit in memory. A collision only skips a number.
-        self._seen[short] += 1
-        return digest(self._scope, call, str(self._seen[short]))
+        with self._lock:
+            number = self._seen[short] = self._seen[short] + 1
+        return digest(self._scope, call, str(number))
 
 
 def numbering() -> Numbering:
     run = running.get()
-    return run.calls if run else always_new
+    return run.calls if run else _in_a_thread if in_process else always_new
 
 
 def note_sender(spec: JobSpec) -> None:
@@ -40,3 +50,18 @@ def note_sender(spec: JobSpec) -> None:
             spec.outdates = sender.job.id
         for step in spec.steps:
             note_sender(step)
+
+
+def _in_a_thread(call: str) -> str:
+    """A call from outside any job, while a job is running, is most likely from a thread that its body started."""
+    known = slots.get() or internals.worker_task() or forks.is_own_thread()
+    if not (known or threading.current_thread() is threading.main_thread()):
+        for run, at_once in list(in_process.items()):
+            if at_once == 1:
+                return run.calls(call)
+            raise IdemError(
+                f"A thread sent a PER_CALL call while {run.job} was running, in a pool that runs several jobs in one "
+                "process. A retry would send it again. Start the thread's work with contextvars.copy_context().run, "
+                "or give the call an idempotency_key."
+            )
+    return always_new(call)

@@ -7,11 +7,14 @@ from functools import partial
 from typing import Any
 
 from ..compat import internals
-from ..errors import InProgress
+from ..errors import BadArguments, InProgress
 from ..machine import attempts
+from ..machine.attempts import Outcome
 from ..machine.transaction import Transaction
+from ..model import codec
+from ..model.keys import PER_CALL
 from ..model.runs import Run, Task
-from ..model.specs import JobSpec
+from .calls import TaskConfig, always_new
 from .current import numbering, running
 from .eager import eagerly
 from .engine import Engine, joined
@@ -19,16 +22,56 @@ from .execution import Execution, LeaseLost, Replacing
 from .recovery import reclaim_for_caller, recover
 
 
+class DirectCall:
+    """A call, and for a PER_CALL task the very objects that its body gets."""
+
+    def __init__(self, config: TaskConfig, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        try:
+            self.spec = config.spec(args, kwargs, {}, numbering())
+        except BadArguments as error:
+            if config.task.key is not PER_CALL:
+                raise
+            # Nobody can tell whether such arguments are those of an earlier attempt's call.
+            self.spec = config.spec([None] * len(args), dict.fromkeys(kwargs), {}, always_new)
+            self.spec.args = codec.unavailable(error)
+        self.spec.parent = caller.job.id if (caller := running.get()) else ""
+        self.objects = (list(args), dict(kwargs)) if self.spec.numbered else None
+
+
+class AsFunction(Execution):
+    """Runs a PER_CALL job for its caller. The caller's next attempt replays it only if nobody could tell."""
+
+    def __init__(self, engine: Engine, job: Task, objects: tuple[list[Any], dict[str, Any]]) -> None:
+        super().__init__(engine, job)
+        self._objects = objects
+        self._before, self._replayable = self._snapshot(), True
+
+    def arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        return self._objects
+
+    def _snapshot(self) -> str:
+        return codec.dump_result(self._objects, self.config.task.serializer, self.config.name)
+
+    def _dump_result(self, value: Any) -> str:
+        text = codec.dump_exactly(value) if self.config.result_serializer == "json" else super()._dump_result(value)
+        self._replayable = text is not None and text[0] != codec.UNAVAILABLE and self._snapshot() == self._before
+        return text or super()._dump_result(value)
+
+    def _finish(self, tx: Transaction, outcome: Outcome) -> bool:
+        if not self._replayable and (job := attempts.holding(tx, self.job)):
+            job.frees_key = True
+        return super()._finish(tx, outcome)
+
+
 def call(engine: Engine, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     config = engine.configs[name]
-    spec = config.spec(args, kwargs, {}, numbering())
-    spec.parent = caller.job.id if (caller := running.get()) else ""
+    direct = DirectCall(config, args, kwargs)
     if not engine.transactions.is_open():
         if not config.is_async:
-            return _guarded(engine, spec)
+            return _guarded(engine, direct)
         if asyncio._get_running_loop():
-            return asyncio.to_thread(_in_thread, engine, spec)
-        return engine.transactions.beside_async(partial(_guarded, engine, spec))
+            return asyncio.to_thread(_in_thread, engine, direct)
+        return engine.transactions.beside_async(partial(_guarded, engine, direct))
     if not (config.task.atomic and engine.transactions.can_join()):
         raise RuntimeError(
             f"{name} was called inside a transaction, whose rollback would not undo it. "
@@ -37,14 +80,14 @@ def call(engine: Engine, name: str, args: Sequence[Any], kwargs: Mapping[str, An
     with engine.transactions.atomic(nested=True) as store:
         outside = joined.set(store)
         try:
-            return _guarded(engine, spec)
+            return _guarded(engine, direct)
         finally:
             joined.reset(outside)
 
 
-def _in_thread(engine: Engine, spec: JobSpec) -> Any:
+def _in_thread(engine: Engine, direct: DirectCall) -> Any:
     try:
-        return _guarded(engine, spec)
+        return _guarded(engine, direct)
     finally:
         engine.transactions.tidy()  # The end of a request does not reach this thread's connections.
 
@@ -55,10 +98,10 @@ def lease(engine: Engine) -> AbstractContextManager[str]:
     return nullcontext(run.job.token) if run else engine.leases.hold()
 
 
-def _guarded(engine: Engine, spec: JobSpec) -> Any:
+def _guarded(engine: Engine, direct: DirectCall) -> Any:
     def borrow(tx: Transaction) -> Run:
         tx.new_work = True
-        return attempts.borrow(tx, spec, token)
+        return attempts.borrow(tx, direct.spec, token)
 
     with lease(engine) as token, eagerly(engine):
         job = engine.transact(borrow).value
@@ -68,7 +111,11 @@ def _guarded(engine: Engine, spec: JobSpec) -> Any:
             return engine.decode(job.result)
         if job.token != token or not isinstance(job, Task):
             raise attempts.refusal(job)
-        return _run(Execution(engine, job))
+        if direct.objects:
+            return _run(AsFunction(engine, job, direct.objects))
+        _run(run := Execution(engine, job))
+        assert run.outcome
+        return engine.decode(run.outcome.result)  # What a replay will return: a list for a tuple, say.
 
 
 def _run(run: Execution) -> Any:

@@ -15,6 +15,7 @@ from celery import Celery, current_app
 from celery.exceptions import SoftTimeLimitExceeded
 
 from .. import signals
+from ..compat import internals
 from ..conf import UNSET, Settings
 from ..errors import ConfigError, StoreBusy, StoreRefused, StoreUnavailable
 from ..machine import upkeep, values
@@ -27,7 +28,7 @@ from ..model.retry import jitter
 from ..model.rows import SECOND, WAITING, Index, Phase
 from ..model.runs import Record, Run, Task
 from ..stores import Reply, Store
-from . import calls
+from . import calls, closing
 from .background import log
 from .clock import Clock
 from .guards import refuse_in_workflow, replaying
@@ -83,11 +84,11 @@ class Engine:
 
     @staticmethod
     def of(app: Celery | None = None) -> "Engine":
-        state = vars(app or current_app._get_current_object())
+        app = app or internals.default_app()
+        state = vars(app)
         if "idem_engine" not in state:
             with _creating:
                 if "idem_engine" not in state:
-                    app = app or current_app._get_current_object()
                     state["idem_engine"] = Engine(app, Settings.parse(app.conf.get("idem")))
         engine: Engine = state["idem_engine"]
         return engine
@@ -216,6 +217,8 @@ class Engine:
             if signal.receivers:
                 details = {"error": codec.load_error(error)} if error else {}
                 signal.send(sender=run.task, job_id=run.id, **details)
+        if tx.unclosed:
+            closing.close(self, tx.unclosed)
         local = local_jobs.get()
         for record in done.written:
             if local is not None:

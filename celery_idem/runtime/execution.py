@@ -4,29 +4,34 @@ import asyncio
 import builtins
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import partial
 from inspect import iscoroutine
 from time import monotonic
 from traceback import clear_frames, walk_tb
 from typing import Any
 
+from celery import signals
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry, SoftTimeLimitExceeded, TimeLimitExceeded
 from celery.utils.nodenames import gethostname
 from msgspec.structs import replace
 
+from ..compat import internals
 from ..errors import InProgress, OutcomeUnknown, Snooze, StoreRefused, StoreUnavailable
 from ..machine import attempts, values
 from ..machine.attempts import Outcome
 from ..machine.transaction import Transaction
 from ..model import codec
+from ..model.keys import PER_CALL, digest
 from ..model.retry import jitter
-from ..model.rows import SECOND, Lane, Phase
+from ..model.rows import SECOND, Phase
 from ..model.runs import Record, Task
 from ..model.specs import Failure, JobSpec
 from .background import log
-from .calls import TaskConfig, set_timing
-from .current import Calls, running
+from .calls import TaskConfig
+from .current import Calls, in_process, running, slots
 from .engine import Done, Engine, joined
+from .requests import Canvas, request_of, traced_id
+from .retries import AskedRetry, record_retries
 
 
 class Replacing(Ignore):  # type: ignore[misc]
@@ -108,50 +113,43 @@ class Execution:
         self.outcome: Outcome | None = None
         self.took = 0.0
         self.opened_batch = False
-        # Set by `self.retry()`.
-        self.retry: Retry | None = None
-        self._next_try: Outcome | None = None
-        self.exhausted = False
+        self.calls = Calls(digest(job.seed, str(job.fresh_starts)) if job.fresh_starts else job.seed)
+        self.retries: list[AskedRetry] = []  # The last is the job's own.
+        self.exhausted = False  # Whatever error ends the body is not retried.
+        self._context: Any = None  # The tracer's `task.request`, once the body has begun.
+        self._canvas: Canvas | None = None
+        self._requeued = False
 
-    @cached_property
-    def calls(self) -> Calls:
-        return Calls(self.job.seed)
-
-    def stored_arguments(self) -> str:
-        return self.engine.transact(partial(values.read, text=self.job.args)).value
+    @property
+    def retry(self) -> Retry | None:
+        """As in Celery, a `self.retry()` stands however the body then ends."""
+        return self.retries[-1].exception if self.retries else None
 
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
         parameters = self.config.parameters
         call = parameters.rebound(self.job.names, *self.engine.call_of(self.job))
         return parameters.typed(*call) if self.job.given else call
 
+    @property
+    def id(self) -> str:
+        return traced_id(self.engine, self.job)
+
     def request(self, **extra: Any) -> dict[str, Any]:
-        """What Celery would have made of this job's own message."""
-        job = self.job
-        _, queue, options = Lane.parse(job.lane)
-        request = {
-            "id": job.id,
-            "task": self.config.name,
-            "root_id": job.id,
-            "correlation_id": job.id,
-            "retries": job.attempts,
-            "hostname": self.worker,
-            "timelimit": (options.get("time_limit"), options.get("soft_time_limit")),
-            "delivery_info": {"exchange": "", "routing_key": queue, "priority": options.get("priority")},
-            "headers": {},
-        }
-        if job.headers or job.scope is not None:
-            # Some libraries look for headers at the top of a request, and some under `headers`.
-            headers = {**codec.loads(job.headers or "{}"), **self.engine.scopes.headers(job.scope)}
-            request = {**request, **headers, "id": job.id, "headers": headers}
+        request = request_of(self.engine, self.job, self.worker)
         request.update(extra)
         return request
+
+    def reports(self, job: Task) -> bool:
+        """Whether Celery's tracer is about to report this end of this job."""
+        return bool(self._context and job.id == self.job.id and self.outcome and self.outcome.phase is job.phase)
 
     def trace(self, tracer: Callable[..., Any], **extra: Any) -> None:
         """Run the job through Celery's tracer, which sends its signals and calls `traced`."""
         try:
             args, kwargs = self.engine.patiently(self.arguments)
             request = self.request(**extra)
+            if self.job.interests:
+                self._canvas = self.engine.patiently(partial(Canvas, self.engine, self.job, request["id"]))
         except Exception as error:
             self.record(Outcome(Phase.FAILED, error=codec.dump_error(error)))
             return
@@ -163,7 +161,13 @@ class Execution:
                 self.record(self._judge(error))
                 return
             stack.callback(running.reset, running.set(self))
-            traced = tracer(self.job.id, args, kwargs, request)
+            if at_once := slots.get():
+                in_process[self] = at_once
+                stack.callback(in_process.pop, self)
+            if signals.task_received.receivers and not extra.get("is_eager"):
+                canvas = dict(self._canvas.given if self._canvas else ())
+                internals.send_received(self.config.task, args, kwargs, request, canvas)
+            traced = tracer(request["id"], args, kwargs, request)
         if not self.done:  # `before_start` or the result backend raised before the body, or recording after it.
             cause = traced.info.retval if traced.info else traced.retval.exception
             known = None if self.config.task.atomic else self.outcome  # An atomic body's has been rolled back.
@@ -176,6 +180,11 @@ class Execution:
         """The body as the tracer sees it: it returns or raises what Celery should report."""
         if not self.engine.patiently(self._still_holds):
             raise LeaseLost
+        self._context = self.config.task.request
+        # Only now, or `worker_deduplicate_successful_tasks` could have the tracer skip the job.
+        self._context.delivery_info["redelivered"] = bool(self.job.crashes or self.job.requeued)
+        if self._canvas:
+            self._canvas.show(self._context)
         try:
             value = self.execute(args, kwargs)
         except Exception as error:
@@ -188,6 +197,9 @@ class Execution:
             if isinstance(error, Retry):  # Celery would report that the job will run again.
                 raise MaxRetriesExceededError(str(error)) from error
             raise
+        finally:
+            if self._canvas:
+                self._canvas.hide()
         assert self.done and self.outcome
         if not self.done.value:
             raise LeaseLost
@@ -223,20 +235,11 @@ class Execution:
         self.record(outcome)
         return value
 
-    def ask_retry(self, exc: BaseException | None, when: Mapping[str, Any], changed: JobSpec | None) -> Exception:
-        """As in Celery, the retry stands however the body then ends."""
-        timing = JobSpec()
-        set_timing(timing, when, self.engine.app)
-        delay = max(0, (timing.at - self.engine.clock.now()) / SECOND) if timing.at else timing.delay
-        self.retry = Retry(exc=exc, when=when.get("eta", delay))
-        self._next_try = Outcome(Phase.BACKOFF, delay=delay, spec=changed)
-        return self.retry  # type: ignore[no-any-return]
-
     def _judge(self, error: BaseException) -> Outcome:
         """Only the job's own `self.retry()` is counted by `max_retries`, so any other Retry is an ordinary error."""
-        if self.retry and self._next_try:
-            self._next_try.error = codec.dump_error(self.retry.exc or self.retry)
-            return self._next_try
+        if self.retries:
+            return self.retries[-1].outcome()
+        self._requeued = isinstance(error, Reject) and bool(error.requeue)
         outcome = judge(self.config, self.job, error)
         if self.exhausted and outcome.phase is Phase.BACKOFF and outcome.error:
             outcome.phase = Phase.FAILED
@@ -256,9 +259,16 @@ class Execution:
             self.took = monotonic() - began
         if self.retry:
             raise self.retry
-        result = codec.dump_result(value, self.config.result_serializer, self.config.name)
+        result = self._dump_result(value)
         self.engine.before_record(self.config.name)
         return value, Outcome(Phase.SUCCEEDED, result)
+
+    def _dump_result(self, value: Any) -> str:
+        request = self._context
+        # A flow, or a later call with the same key, needs the result whatever `ignore_result` says.
+        if request and request.ignore_result and self.config.task.key is PER_CALL:
+            value = value if self.job.interests or self.job.fingerprint or request.is_eager else None
+        return codec.dump_result(value, self.config.result_serializer, self.config.name)
 
     def _atomically(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         replaced = None
@@ -300,4 +310,10 @@ class Execution:
         return self.done
 
     def _finish(self, tx: Transaction, outcome: Outcome) -> bool:
+        if isinstance(job := attempts.holding(tx, self.job), Task):
+            job.requeued = self._requeued
+            if self._canvas:
+                job.canvas = values.store(tx, job, "canvas", self._canvas.edits(self.config.task.serializer))
+            if self.retries and outcome.phase is Phase.BACKOFF and not job.revoked:
+                record_retries(tx, job, self.retries)
         return attempts.finish(tx, self.job, outcome)

@@ -46,6 +46,11 @@ def held_off() -> Iterator[None]:
             _change.notify_all()
 
 
+def is_own_thread() -> bool:
+    """Whether one of the library's threads is asking, in the course of its work."""
+    return threading.get_ident() in _began
+
+
 def on_fork(before: Hook = _nothing, in_parent: Hook = _nothing, in_child: Hook = _nothing) -> None:
     """Register hooks. `before` is called once the threads are quiet, so it may take a lock that they need."""
     _hooks.append((before, in_parent, in_child))

@@ -33,7 +33,7 @@ class Events:
             request, (args, kwargs) = run.request(), run.arguments()
         except Exception:
             request, args, kwargs = {}, [], {}
-        self.received(run.job.id, run.config.name, args, kwargs, request)
+        self.received(request.get("id", run.job.id), run.config.name, args, kwargs, request)
 
     def received(self, id: str, name: str, args: Any, kwargs: Any, request: dict[str, Any]) -> None:
         self.send(
@@ -50,7 +50,7 @@ class Events:
 
     def ended(self, run: Execution) -> None:
         if run.outcome and run.done and run.done.value:
-            self.outcome(run.job.id, run.outcome)
+            self.outcome(run.id, run.outcome)
 
     def outcome(self, id: str, outcome: Outcome) -> None:
         error = outcome.error
@@ -74,12 +74,13 @@ def announce(engine: Engine, id: str, events: Events | None) -> None:
         job = engine.read(id)
         if type(job) is not Task or not job.error or job.task not in engine.app.tasks:
             return
+        run = Execution(engine, job)
+        id = run.id
         if events:
             events.outcome(id, Outcome(job.phase, error=job.error))
-        run = Execution(engine, job)
         task, (args, kwargs), error = run.config.task, run.arguments(), codec.load_error(job.error)
         request = Context(run.request(args=args, kwargs=kwargs))
-        keep = not vars(request).get("ignore_result", task.ignore_result) or task.store_errors_even_if_ignored
+        keep = not request.ignore_result or task.store_errors_even_if_ignored
         if job.phase is Phase.CANCELLED:
             task.backend.mark_as_revoked(id, job.error.message, request, keep)
             signals.task_revoked.send(task, request=request, terminated=False, signum=None, expired=not job.revoked)

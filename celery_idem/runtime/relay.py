@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from celery import Task, shared_task, signature
+from celery import Task as PlainTask
+from celery import shared_task, signature
 from celery.app.task import Context
 from celery.backends.base import BaseKeyValueStoreBackend
 from celery.exceptions import Ignore
@@ -18,15 +19,16 @@ from ..model import codec
 from ..model.interests import Member, load_member
 from ..model.retry import RetryPolicy
 from ..model.rows import FAILURE, REVOKED, SUCCESS, Lane, Phase
-from ..model.runs import Relay
+from ..model.runs import Relay, Task
 from ..model.specs import Kind
 from .engine import Engine
 from .monitoring import Events
+from .requests import apply_edits, traced_id
 
 _POLICY = RetryPolicy(wait=1, max_wait=60, attempts=1500)  # A day of outage of the broker or result backend.
 
 
-@shared_task(name=Kind.RELAY.task, base=Task, ignore_result=True)  # type: ignore[untyped-decorator]
+@shared_task(name=Kind.RELAY.task, base=PlainTask, ignore_result=True)  # type: ignore[untyped-decorator]
 def _as_task(work: Callable[[], None]) -> None:
     """Never sent, only traced: tracing libraries take the context of a message from the task that sends it."""
     work()
@@ -37,7 +39,12 @@ def send_on(engine: Engine, relay: Relay, events: Events | None, is_eager: bool)
         member = load_member(engine.store.parts(relay.id, [single.SLOT])[single.SLOT].data)
         request = Context(engine.decode(relay.request, is_call=True), is_eager=is_eager)
         request.delivery_info = {"is_eager": is_eager, "priority": Lane.parse(relay.lane).options.get("priority")}
-        if events:
+        job = engine.read(member.run)
+        if isinstance(job, Task) and job.canvas:
+            apply_edits(request, engine.decode(job.canvas))
+        # The job has been traced under the message's id, so Celery's tools must not hear of that id again.
+        request.traced = isinstance(job, Task) and bool(job.history) and traced_id(engine, job) == request.id
+        if events := None if request.traced else events:
             events.received(request.id, Kind.RELAY.task, (request.task, member.run), {}, vars(request))
         with engine.scopes.entered(relay.scope):
             outcome = _tell_celery(engine, member, request) if is_eager else _traced(engine, relay, member, request)
@@ -61,7 +68,9 @@ def _traced(engine: Engine, relay: Relay, member: Member, request: Any) -> Outco
     headers = codec.loads(relay.headers or "{}")
     own = {"id": request.id, "headers": headers, "delivery_info": request.delivery_info, "ignore_result": True}
     own.update(argsrepr=repr((request.task, member.run)), kwargsrepr="{}", shadow=None, hostname=gethostname())
-    traced = internals.plain_tracer(engine.app.tasks[Kind.RELAY.task])(request.id, (work,), {}, {**headers, **own})
+    own["properties"] = {"delivery_tag": f"{relay.id} {member.ended}"}  # The same if this has to be done again.
+    tracer = internals.plain_tracer(engine.app.tasks[Kind.RELAY.task])
+    traced = tracer(relay.id if request.traced else request.id, (work,), {}, {**headers, **own})
     if not outcomes:
         raise traced.info.retval
     return outcomes[0]
@@ -73,7 +82,7 @@ def _tell_celery(engine: Engine, member: Member, request: Any) -> Outcome:
     followers: list[tuple[Any, dict[str, Any]]] = [(sig, {}) for sig in request.callbacks or ()]
     followers += [(sig, {"chain": request.chain[:-1]}) for sig in (request.chain or ())[-1:]]
     state, value = member.state, None
-    if keep and isinstance(task.backend, BaseKeyValueStoreBackend):
+    if keep and not request.traced and isinstance(task.backend, BaseKeyValueStoreBackend):
         task.backend.forget(request.id)  # An id can be sent again after a success, which these never overwrite.
     if state == SUCCESS:
         try:

@@ -9,7 +9,16 @@ from typing import NamedTuple
 import msgspec
 from celery.exceptions import SoftTimeLimitExceeded
 
-from ..errors import ConfigError, DamagedRecord, IdemError, InProgress, StoreBusy, StoreRefused, StoreUnavailable
+from ..errors import (
+    ConfigError,
+    DamagedRecord,
+    IdemError,
+    InProgress,
+    KeyConflict,
+    StoreBusy,
+    StoreRefused,
+    StoreUnavailable,
+)
 from ..machine import batch, submit
 from ..machine.batch import Feed
 from ..machine.transaction import Transaction
@@ -19,6 +28,7 @@ from ..model.rows import Lane
 from ..model.specs import Failure, JobSpec, Kind
 from ..model.stored import FORMAT, Stored, decode_marked, decoder, encode
 from .background import log
+from .closing import close
 from .current import note_sender, running
 from .eager import eagerly, propagate, run_here
 from .engine import Engine, joined
@@ -68,6 +78,9 @@ def send(engine: Engine, specs: Sequence[JobSpec], here: bool = False) -> list[R
                 receipts = engine.transact(decide, wait=here).value
                 if eager:
                     run_here([receipt.id for receipt in receipts])
+        except (KeyConflict, DamagedRecord, StoreRefused):
+            close(engine, [call for spec in specs for call in spec.announced_calls()])
+            raise
         except StoreBusy:  # Someone's open transaction has the key. The outbox waits for it, so the sender need not.
             if here:
                 raise

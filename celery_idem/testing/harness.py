@@ -6,13 +6,14 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from celery import Celery, current_app
+from celery import Celery
 from celery.exceptions import WorkerLostError
 
-from ..compat.internals import offline, patched
+from ..compat.internals import default_app, offline, patched
 from ..conf import Settings
 from ..errors import to_seconds
 from ..model.rows import SECOND
+from ..runtime.current import slots
 from ..runtime.engine import Engine
 from ..runtime.recovery import recover
 from ..runtime.slices import claim, run_claimed
@@ -36,7 +37,7 @@ class Harness:
     """
 
     def __init__(self, app: Celery | None = None, store: Store | None = None, *, commits: bool = False) -> None:
-        self._app = app or current_app._get_current_object()
+        self._app = app or default_app()
         self._store, self._commits = store, commits
         self._crashes: Counter[str] = Counter()
 
@@ -107,9 +108,12 @@ class Harness:
         engine = self.engine
         with engine.leases.hold() as token:
             job = engine.transact(partial(claim, lane=lane, token=token)).claimed
+            outside = slots.set(1)
             try:
                 if job:
                     run_claimed(engine, job, self._offline.tracer)
             except Crash as crash:
                 recover(engine, token, WorkerLostError(f"It was killed by {crash}."))
+            finally:
+                slots.reset(outside)
         return job is not None

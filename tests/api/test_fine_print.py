@@ -27,6 +27,7 @@ from celery_idem import (
     group,
     idempotent_task,
 )
+from celery_idem.bridge.native import adopt_message
 from celery_idem.conf import Settings
 from celery_idem.django.transactions import DjangoTransactions
 from celery_idem.runtime.calls import BEAT
@@ -213,7 +214,7 @@ def test_the_companions_of_autoretry_for_set_the_waits(local):
 @in_memory
 def test_a_redelivered_message_revives_nothing(local, site):
     def deliver(id):
-        site.app.send_task(broken.name, ["a"], task_id=id)
+        adopt_message(local.engine, broken.name, ["a"], {}, {"id": id, "properties": {"delivery_tag": f"tag {id}"}})
         local.drain()
         return len(ledger.read("broken"))
 

@@ -4,9 +4,9 @@ import os
 import signal
 import time
 from collections import Counter
-from uuid import uuid4
 
 import pytest
+import redis
 from celery import chain, chord, group, shared_task
 from celery.exceptions import ChordError, TaskRevokedError, WorkerLostError
 
@@ -158,9 +158,9 @@ def test_a_message_is_one_call_however_often_it_arrives_and_one_that_makes_no_se
     deploy(site, accept_content=["json", "pickle"])
     send = site.app.send_task
     for task in each, echo, sync:
-        id = str(uuid4())
-        for _ in range(3):
-            send(task.name, ["doubled"], task_id=id, chain=[plain.s(f"after {task.name}")])
+        send(task.name, ["doubled"], chain=[plain.s(f"after {task.name}")])
+    with redis.Redis.from_url(servers.URLS["redis"]) as broker:
+        broker.lpush(f"{site.name}:celery", *broker.lrange(f"{site.name}:celery", 0, -1) * 2)
     ledger.set_flag("doubled")
     site.worker()
     wrong = send(add.name, [1], link_error=plain_errback.s("errback"))

@@ -37,7 +37,7 @@ def default_app() -> Any:
     current = _state.get_current_app()
     if "idem_engine" in vars(current) or current.conf.get("idem") is not None:
         return current
-    apps = [app for app in list(_state._get_active_apps()) if app.configured and app.conf.get("idem") is not None]
+    apps = [app for app in list(_state._get_active_apps()) if app.conf.get("idem") is not None]
     if len(apps) > 1:
         raise ConfigError(
             f"{len(apps)} Celery apps have an `idem` setting, and none of them is current in this thread. "
@@ -216,9 +216,9 @@ def send_received(task: Any, args: Any, kwargs: Any, request: dict[str, Any], ca
     """Send `task_received` for a job, with the `Request` that its own message would have had."""
     message = SimpleNamespace(content_type=None, content_encoding=None, headers=request, body=(args, kwargs, canvas))
     message.delivery_info, message.properties = request["delivery_info"], request["properties"]
-    consumer = SimpleNamespace(app=task.app, hostname=request["hostname"])  # The real one is in the parent process.
     with suppress(InvalidTaskError):  # A header of the sender's is called `eta`, say.
-        signals.task_received.send(consumer, request=Request(message, task=task, decoded=True, **vars(consumer)))
+        received = Request(message, app=task.app, hostname=request["hostname"], task=task, decoded=True)
+        signals.task_received.send(task, request=received)  # The consumer is in the parent process.
 
 
 def lasting_queue(consumer: Any, message: Any) -> str | None:

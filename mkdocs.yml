@@ -13,6 +13,7 @@ nav:
       - howto/batches.md
       - howto/events.md
       - howto/workflows.md
+      - howto/tenants.md
       - howto/limits.md
       - howto/transactions.md
       - howto/testing.md

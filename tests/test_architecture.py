@@ -11,7 +11,7 @@ from .support.site import ROOT
 
 # A module belongs to the layer that names it or its package. The last has the documented import paths that only
 # gather names from the others.
-LAYERS = ["errors signals", "model", "conf", "stores", "machine", "compat", "runtime", "api", "bridge beat", "ops"]
+LAYERS = ["errors signals", "model", "conf", "stores", "machine", "compat", "runtime", "api", "bridge", "ops"]
 LAYERS += ["django", "testing", "harness prometheus"]
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

@@ -1,6 +1,7 @@
 """`Event`: one fact, and a job for each subscriber."""
 
 from collections import defaultdict
+from contextlib import suppress
 from copy import copy
 from datetime import timedelta
 from threading import RLock
@@ -10,6 +11,7 @@ from weakref import WeakSet
 from celery import Celery
 
 from ..compat import internals
+from ..errors import ConfigError
 from ..runtime.calls import is_idempotent
 from ..runtime.current import numbering
 from ..runtime.engine import Engine
@@ -20,6 +22,7 @@ from .job import Job
 
 T = TypeVar("T")
 
+_NO_TIME = (0, timedelta(0))
 _subscribers: defaultdict[str, list[Any]] = defaultdict(list)
 _imported: "WeakSet[Celery]" = WeakSet()
 _importing = RLock()
@@ -47,6 +50,9 @@ class Event:
         """Put this above `@idempotent_task`."""
         if type(task).__name__ == "function":
             raise TypeError(f"Put @subscribe above @idempotent_task, not below it: {task!r} is a plain function")
+        for name, others in _subscribers.items():
+            if name != self.name and any(other is task for other in others):
+                _check_key(task, name, self.name)
         _subscribers[self.name].append(task)  # It is a proxy, and using it now would finalise the app.
         return task
 
@@ -65,6 +71,20 @@ class Event:
     def wait(self, value: Any, timeout: float | timedelta | None = None) -> dict[str, Any] | None:
         """In a workflow: the arguments of the next publication for this value of the key, or None after `timeout`."""
         return publications.wait(self.name, self.key, self._options, value, timeout)
+
+
+def _check_key(task: Any, first: str, second: str) -> None:
+    """With the default key, `paid(42)` and `refunded(42)` would be one job."""
+    stated: dict[str, Any] = {}
+    with suppress(AttributeError):
+        stated = object.__getattribute__(task, "idem_options")
+    if stated.get("key") or stated.get("ttl") in _NO_TIME or not is_idempotent(task):
+        return
+    if not task.key and task.ttl not in _NO_TIME:
+        raise ConfigError(
+            f"{task.name} subscribes to {first!r} and {second!r}, and would run only once if both had the same "
+            "arguments. State its key: key=PER_CALL or ttl=0 to run for each, or a parameter's name to run once."
+        )
 
 
 def import_task_modules(app: Celery) -> None:

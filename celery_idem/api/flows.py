@@ -8,7 +8,7 @@ from celery import Celery, canvas
 from celery.exceptions import NotRegistered
 
 from ..errors import BadArguments
-from ..model import codec
+from ..model import codec, repeats
 from ..model.keys import chosen_key, digest, scoped, set_key
 from ..model.rows import FOREVER
 from ..model.specs import DEFAULT_TTL, JobSpec, Kind
@@ -176,6 +176,8 @@ class Compiler:
         spec = self._compile(node, given, options, 0)
         if spec.steps and (size := weight(spec)) > codec.LARGEST:
             raise BadArguments(f"This flow takes {size:,} bytes, above the limit of 16 MiB. Use a Batch.")
+        if spec.steps:
+            repeats.check([spec])
         return spec
 
     def callbacks(self, **signatures: Any) -> dict[str, JobSpec] | None:
@@ -217,7 +219,7 @@ class Compiler:
         args, kwargs = (*given.args, *sig["args"]), {**sig["kwargs"], **given.kwargs}
         options = {**options, **sig["options"]}
         spec = config.spec(args, kwargs, options, self._number, given.result)
-        add_headers(spec, args, kwargs, options)
+        add_headers(self._engine.app, spec, args, kwargs, options)
         return spec
 
     def _flow(self, flow: Flow, given: Given, options: Mapping[str, Any], depth: int) -> JobSpec:

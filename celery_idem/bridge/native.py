@@ -5,36 +5,48 @@ a relay: a small flow that waits for the job, and then does what Celery's tracer
 """
 
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 from uuid import uuid4
 
-from celery import Task, canvas, current_app, shared_task
+from celery import canvas, current_app, shared_task
 from celery.backends.rpc import RPCBackend
 from celery.exceptions import ImproperlyConfigured, WorkerLostError
 from celery.utils.functional import maybe_list
 from msgspec.structs import replace as replace_fields
 
-from .. import beat
 from ..api.flows import Compiler, Flow, NotIdempotent
 from ..api.job import Job, find
 from ..compat import internals
 from ..errors import BadArguments, IdemError, StoreRefused, StoreUnavailable
 from ..machine import lifecycle, values
 from ..machine.transaction import Transaction
-from ..model import codec
+from ..model import codec, repeats
 from ..model.headers import ALIAS, PROPERTIES
 from ..model.housekeeping import RevokedId
 from ..model.keys import PER_CALL, as_id, digest, message_key
 from ..model.rows import SECOND, Lane, Phase
 from ..model.runs import Replaced
 from ..model.specs import DEFAULT_TTL, Failure, JobSpec, Kind
-from ..runtime.calls import Numbering, TaskConfig, add_headers, always_new, is_watched, lineage, properties_of
+from ..runtime.calls import (
+    TICK,
+    Numbering,
+    TaskConfig,
+    add_headers,
+    always_new,
+    is_idempotent,
+    is_watched,
+    lineage,
+    properties_of,
+)
 from ..runtime.current import Calls, numbering, running
 from ..runtime.engine import Engine
 from ..runtime.execution import Replacing
+from ..runtime.relay import OWN_TASK
 from ..runtime.sending import send
+from . import beat
 
 _LINEAGE = ("root_id", "parent_id")
 REVOKED_FOR = 3 * 3600  # As long as a worker remembers a revoked id.
@@ -85,6 +97,7 @@ def adopt(
             spec = _refused(config, this_send, args, kwargs, error)
         else:
             spec = config.spec(args, kwargs, options, number if options.get("task_id") else numbering())
+            _check_chain(engine, spec, name, options.get("chain") or ())
     except BadArguments as bad:
         if not passed_on:
             raise
@@ -97,7 +110,7 @@ def adopt(
         spec.headers = codec.dumps(headers, what="The headers")
     else:
         spec.announced = id if config.task.key is PER_CALL and is_watched() else ""
-        add_headers(spec, args, kwargs, {**options, "headers": headers})
+        add_headers(engine.app, spec, args, kwargs, {**options, "headers": headers})
         if isinstance(config.task.backend, RPCBackend) and not request["ignore_result"]:
             with engine.app.producer_or_acquire(options.get("producer")) as producer:
                 config.task.backend.on_task_call(producer, id)  # Declares the queue for the reply.
@@ -116,6 +129,8 @@ def adopt(
             relay.ttl = DEFAULT_TTL  # However soon its job is forgotten, a second copy must not fork the canvas.
     if maybe_a_copy and (found := engine.transact(lambda tx: tx.holder(relay.key)).value):
         relay.id = found.id if found.fingerprint.startswith(call) else relay.id
+    if TICK in headers and spec.id:
+        relay.id = as_id(digest(spec.id))  # The message of a second beat finds the relay of the first.
     job = Job.of(engine, relay, *send(engine, [relay], here))
     job.id = id
     return job
@@ -134,6 +149,18 @@ def _numbering(delivered: Mapping[str, Any] | None) -> tuple[Numbering, bool]:
     if isinstance(tag := (request.get("properties") or {}).get("delivery_tag"), str):
         return request.setdefault("_idem_calls", Calls(digest(str(request["id"]), tag))), False
     return always_new, bool(request.get("redelivered") or (request.get("delivery_info") or {}).get("redelivered"))
+
+
+def _check_chain(engine: Engine, spec: JobSpec, name: str, rest: Sequence[Any]) -> None:
+    """Raise if one of Celery's chains asks twice for a keyed job, among the steps whose arguments are known."""
+    known = [sig for sig in rest if sig.get("immutable") and is_idempotent(engine.app.tasks.get(sig["task"]))]
+    counts, steps = Counter([name, *(sig["task"] for sig in known)]), [spec]
+    for sig in known:
+        if counts[sig["task"]] > 1:
+            with suppress(BadArguments):  # That step fails in its turn.
+                options = {"scope": spec.scope or None, **sig["options"]}
+                steps.append(engine.configs[sig["task"]].spec(sig["args"], sig["kwargs"], options, always_new))
+    repeats.check(steps)
 
 
 def _request(config: TaskConfig, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -197,6 +224,8 @@ def _options(engine: Engine, name: str, args: Any, kwargs: Any, request: Mapping
     if properties := properties_of(request.get("properties") or {}):
         headers[PROPERTIES] = properties
     options["headers"] = beat.marked({**internals.custom_headers(request), **headers})
+    if (scope := (options["headers"] or {}).get(engine.scopes.header)) is not None:
+        options["scope"] = scope or None
     delivery = request.get("delivery_info") or {}
     options["priority"] = delivery.get("priority") or None
     # A sender that does not know the task routes it as Celery would. Any other queue was its own choice.
@@ -270,7 +299,7 @@ def _end_replaced(id: str, run: str, result: str, error: Failure | None) -> None
 
 
 # Messages in brokers have the names of these two tasks.
-_OWN = {"base": Task, "ignore_result": True, "acks_late": True, "reject_on_worker_lost": True}
+_OWN = {**OWN_TASK, "acks_late": True, "reject_on_worker_lost": True}
 
 
 @shared_task(name="celery_idem.away_returned", **_OWN)  # type: ignore[untyped-decorator]

@@ -10,7 +10,6 @@ from celery.local import Proxy
 from celery.result import EagerResult
 from kombu.utils.imports import symbol_by_name
 
-from .. import beat
 from ..api.job import Job
 from ..compat import internals
 from ..errors import BadArguments, ConfigError, StoreUnavailable
@@ -28,7 +27,7 @@ from ..runtime.engine import Engine
 from ..runtime.guards import replaying
 from ..runtime.retries import AskedRetry
 from ..runtime.sending import chunks, send
-from . import hooks, messages, native, scopes  # noqa: F401  (importing `hooks` and `scopes` installs them)
+from . import beat, hooks, messages, native, scopes  # noqa: F401  (importing `hooks` and `scopes` installs them)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -164,7 +163,7 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
     ) -> JobSpec:
         options = self.__derived(args, kwargs, options)
         spec = engine.configs[self.name].spec(args, kwargs, options, numbering())
-        add_headers(spec, args, kwargs, options)
+        add_headers(engine.app, spec, args, kwargs, options)
         return spec
 
     def __derived(
@@ -279,6 +278,8 @@ def idempotent_task(function: Any = None, /, **options: Any) -> Any:
             return app.tasks[options.get("name") or app.gen_task_name(function.__name__, function.__module__)]
 
         (bound_to.task if bound_to else shared_task)(**options)(function)
-        return Proxy(task)
+        proxy = Proxy(task)
+        object.__setattr__(proxy, "idem_options", options)  # For `Event.subscribe`. Using the proxy finalises the app.
+        return proxy
 
     return decorate(function) if function else decorate

@@ -1,7 +1,7 @@
 """Scopes under django-tenants: a call's scope is the connection's schema, and a job runs in its schema."""
 
 import asyncio
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,6 +32,10 @@ class Schemas(Scopes):
                 "Async code cannot see the tenant's schema. Send the job through sync_to_async(), or pass scope=."
             )
         return super().current()
+
+    def of(self, options: Mapping[str, Any]) -> str | None:
+        schema = (options.get("headers") or {}).get(self.header)
+        return super().of({"scope": schema, **options} if schema else options)
 
     def named(self, name: object) -> str | None:
         return super().named(None if name == get_public_schema_name() else name)

@@ -6,7 +6,7 @@ from ..model.rows import SECOND, Phase
 from ..model.runs import Batch, Replaced, Run, Task
 from ..model.specs import JobSpec
 from ..model.stored import Stored
-from . import attempts, lifecycle, members, outcomes, submit
+from . import attempts, conflicts, lifecycle, members, outcomes, submit
 from .schedule import park
 from .transaction import Transaction
 
@@ -101,6 +101,7 @@ def _add(tx: Transaction, batch: Batch, specs: tuple[JobSpec, ...], by_member: b
         named.setdefault(digest(spec.key, spec.fingerprint) if spec.fingerprint else spec.key, spec)
     there = tx.world.store.parts(batch.id, list(named)) if batch.size else {}
     new = {slot: spec for slot, spec in named.items() if slot not in there}
+    conflicts.check_members(tx, ((part, named[slot]) for slot, part in there.items()))
     # Once the block has closed, only an open member can keep the batch from ending between two commits.
     if new and batch.closed and not (by_member and batch.counts.open):
         raise KeyConflict(f"{batch} has finished, so it takes no new members. Use a new key for new work.")

@@ -11,7 +11,7 @@ from ..errors import FlowError
 from ..model.rows import PENDING, SUCCESS, Phase
 from ..model.runs import Chain, Mode, Run
 from ..model.specs import Failure
-from . import lifecycle, members, outcomes, steps, undo, values
+from . import conflicts, lifecycle, members, outcomes, steps, undo, values
 from .members import member
 from .schedule import hurry
 from .transaction import Transaction
@@ -69,7 +69,7 @@ def _send_step(tx: Transaction, chain: Chain, result: str, identity: str) -> Non
     before = member(tx, chain, position) if position < chain.reached else None
     chain.cursor, chain.reached = position + 1, max(chain.reached, position + 1)
     if not (before and before.state == SUCCESS and before.key == step.key and not before.withdrawn):
-        members.send(tx, chain, str(position), position, step, before)
+        members.send(tx, chain, str(position), position, conflicts.unless_repeated(tx, chain, step), before)
     if chain.cursor == chain.reached:
         chain.mode = Mode.RUN
 

@@ -1,11 +1,18 @@
 """Finds calls that share a key with other work, and so must not be merged into it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
 
 from ..errors import KeyConflict
-from ..model.headers import differing
-from ..model.runs import Flow, Run
-from ..model.specs import JobSpec
+from ..model import codec, repeats
+from ..model.headers import differing, has_own
+from ..model.interests import load_member
+from ..model.keys import digest
+from ..model.rows import SUCCESS
+from ..model.runs import Chain, Flow, Run
+from ..model.specs import JobSpec, Kind
+from ..stores import Part
 from . import steps
 from .transaction import Transaction
 
@@ -24,6 +31,15 @@ def check_headers(tx: Transaction, run: Run, spec: JobSpec) -> None:
         )
 
 
+def check_members(tx: Transaction, added_again: Iterable[tuple[Part, JobSpec]]) -> None:
+    """A second tenant that opens a batch's key would otherwise take the first one's members for its own."""
+    doubtful = [(load_member(part.data), spec) for part, spec in added_again if spec.scope is None and has_own(spec)]
+    tx.load(member.run for member, _ in doubtful)
+    for member, spec in doubtful:
+        if run := tx.peek(member.run, Run):
+            check_headers(tx, run, spec)
+
+
 def _differing(stored: JobSpec | Run, spec: JobSpec) -> Iterator[str]:
     if spec.steps:
         inner: Sequence[JobSpec] = stored.steps if isinstance(stored, JobSpec) else ()
@@ -31,3 +47,30 @@ def _differing(stored: JobSpec | Run, spec: JobSpec) -> Iterator[str]:
             yield from _differing(old, new)
     elif not spec.numbered:
         yield from differing(stored.headers, spec.headers)
+
+
+def unless_repeated(tx: Transaction, chain: Chain, step: JobSpec) -> JobSpec:
+    """The chain's next step, or a job that fails in its place if it, or a chain round it, has had that job already."""
+    done = tx.holder(step.key, guess=True) if repeats.is_remembered(step) else None
+    if not (done and done.succeeded):
+        return step
+    asked = set(_keys(tx, done.id, done.size)) if isinstance(done, Chain) else {step.key}
+    outer: Chain | None = chain
+    while outer and not outer.ended:
+        if not asked.isdisjoint(_keys(tx, outer.id, outer.cursor - 1)):
+            error, key = codec.dump_error(repeats.asked_twice(step)), digest(step.key, chain.seed, str(chain.cursor))
+            # With `given`, it counts as a step that could not be bound, which no retry runs.
+            return replace(step, key=key, error=error, given=step.given or "null")
+        outer = tx.peek(outer.parent, Chain)
+    return step
+
+
+def _keys(tx: Transaction, chain: str, below: int) -> Iterator[str]:
+    """The keys of the jobs that a chain has had before a position, with those of the chains in it."""
+    for part in tx.tagged(chain, [SUCCESS], -1, below) if below > 0 else ():
+        if part.position < below:
+            member = load_member(part.data)
+            if member.task == Kind.CHAIN.task and (inner := tx.peek(member.run, Chain)):
+                yield from _keys(tx, inner.id, inner.size)
+            else:
+                yield member.key

@@ -1,10 +1,12 @@
 """Which headers of a call are the project's own. docs/howto/tenants.md lists those that are not."""
 
 import re
+from collections.abc import Mapping
 from fnmatch import translate
 from typing import Any
 
 from . import codec
+from .specs import JobSpec
 
 ALIAS = "celery_idem_message"  # The id of the Celery message that made a job.
 PROPERTIES = "celery_idem_properties"  # Options of the send that a broker would have carried, such as `app_id`.
@@ -27,11 +29,14 @@ def differing(one: str, other: str) -> list[str]:
     """The project's headers that two stored sets do not agree on."""
     if one == other:
         return []
-    first, second = _own(one), _own(other)
+    first, second = (own(codec.loads(text or "{}")) for text in (one, other))
     return sorted(name for name in first.keys() | second.keys() if first.get(name) != second.get(name))
 
 
-def _own(text: str) -> dict[str, Any]:
-    headers = codec.loads(text or "{}")
+def has_own(spec: JobSpec) -> bool:
+    return bool(differing(spec.headers, "")) or any(map(has_own, spec.steps))
+
+
+def own(headers: Mapping[str, Any]) -> dict[str, Any]:
     stamps = headers.get("stamped_headers") or ()
-    return {k: v for k, v in headers.items() if k not in stamps and not _is_listed(k.lower().replace("_", "-"))}
+    return {k: v for k, v in headers.items() if k not in stamps and not _is_listed(str(k).lower().replace("_", "-"))}

@@ -119,8 +119,17 @@ def as_type(value: Any, kind: type | None) -> Any:
     if isinstance(value, enum.Enum):
         return as_type(value.value, kind)
     with suppress(ValueError, ArithmeticError):
-        if kind is not int or isinstance(value, str):
-            return kind(str(value))
-        if not isinstance(value, UUID) and int(value) == value:
-            return int(value)
+        if kind is int and not isinstance(value, str | UUID):
+            return int(value) if int(value) == value else value
+        converted = kind(text := str(value))
+        return converted if _spells(text, converted, isinstance(value, str)) else value
     return value
+
+
+def _spells(text: str, converted: Any, was_text: bool) -> bool:
+    """Python also reads "00742", " 742" and "7_42" as 742, but a postcode or an account is not that number."""
+    if isinstance(converted, UUID):
+        return was_text and text.lower().strip("{}").removeprefix("urn:uuid:").replace("-", "") == converted.hex
+    if isinstance(converted, Decimal) and (not was_text or "e" not in text.lower()):
+        return not was_text or text == format(converted, "f")
+    return text == str(converted)

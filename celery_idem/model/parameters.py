@@ -12,6 +12,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from ..errors import BadArguments, ConfigError
 from .keys import PER_CALL, KeyOption, as_type, canonical, checked_key
+from .wrappers import shifts_arguments
 
 _Kind = inspect.Parameter
 _ANY_CALL = inspect.signature(lambda *args, **kwargs: None)
@@ -43,6 +44,7 @@ class Parameters:
         # What Celery checks a call against. A decorator or a base class may add arguments, or take some away.
         self._outer = inspect.signature(function, follow_wrapped=False) if typing else _ANY_CALL
         self._wrapped = not typing or hasattr(function, "__wrapped__")
+        self.shifted = self._wrapped and shifts_arguments(function)
         declared = self.signature.parameters.values()
         self.positional = tuple(p.name for p in declared if p.kind <= _Kind.POSITIONAL_OR_KEYWORD)
         required = [p for p in declared if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -80,12 +82,14 @@ class Parameters:
 
     def _is_opaque(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """The call fits only what is around the function, so its positional arguments have no known names."""
+        if self.shifted and args:
+            return not _misfit(self._outer, args, kwargs)
         if not self._wrapped or (args and isinstance(self.key, list | tuple)):
             return False
         return bool(self._misfit(args, kwargs)) and not _misfit(self._outer, args, kwargs)
 
     def typed(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        if not self._converts or self._is_opaque(args, kwargs):
+        if not self._converts or (self._is_opaque(args, kwargs) and (args or not self.shifted)):
             return list(args), dict(kwargs)
         head = map(self._typed, self.positional, args)
         rest = (as_type(value, self._args_type) for value in args[len(self.positional) :])
@@ -93,15 +97,23 @@ class Parameters:
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments that were passed, by parameter name, with any extra positional ones under "*"."""
+        if self._is_opaque(args, kwargs):
+            return {**kwargs, "*": args}
         if misfit := self._misfit(args, kwargs):
-            if self._is_opaque(args, kwargs):
-                return {**kwargs, "*": args}
             hint = ". If a decorator changes its arguments, pass them by keyword." if self._wrapped and args else ""
             raise BadArguments(f"{self.name}{self.signature} cannot take this call: {misfit}{hint}")
         named = dict(zip(self.positional, args, strict=False), **kwargs)
         if extra := args[len(self.positional) :]:
             named["*"] = extra
         return named
+
+    def require_names(self, args: Sequence[Any]) -> None:
+        """For a key that is made of parameters."""
+        if self.shifted and args:
+            raise BadArguments(
+                f"A decorator of {self.name} adds a positional argument, so the others cannot be told apart. "
+                "Pass them by keyword, or give its wrapper a __signature__ without that parameter."
+            )
 
     def value(self, named: Mapping[str, Any], parameter: str) -> Any:
         return self._typed(parameter, named[parameter]) if parameter in named else self._defaults.get(parameter)
@@ -131,10 +143,17 @@ class Parameters:
             return canonical(self._call(per, "Limit.per", args, kwargs))
         return canonical(self.value(self.by_name(args, kwargs), per))
 
-    def own_key(self, named: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-        """The key of a task that sets `key` to names or a function."""
+    def own_key(
+        self,
+        named: Mapping[str, Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        plain: Callable[[Any], Any] | None,
+    ) -> str:
+        """The key of a task that sets `key` to names or a function. `plain` simplifies what a function returns."""
         if callable(self.key):
-            return checked_key(self._call(self.key, "key", args, kwargs), self.name)
+            key = self._call(self.key, "key", args, kwargs)
+            return checked_key(plain(key) if plain else key, self.name)
         assert isinstance(self.key, Sequence)
         values = [self.value(named, parameter) for parameter in self.key]
         return checked_key(values[0] if len(values) == 1 else values, self.name)

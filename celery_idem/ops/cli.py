@@ -13,12 +13,14 @@ import msgspec
 
 from ..api.job import get_job
 from ..api.queries import Selection, find_jobs
+from ..bridge import beat  # noqa: F401  (Celery loads this plugin for `celery beat` too.)
 from ..errors import IdemError, StoreUnavailable
 from ..model.rows import ENDED, FAILURE, Phase
 from ..model.runs import Flow
 from ..runtime.engine import Engine
 from ..runtime.sweeper import sweep
 from . import actions, details, terminal, words, workflows
+from .migrate.changed import changed_keys
 from .migrate.command import migrate
 from .overview import Overview
 
@@ -229,9 +231,15 @@ def prune(as_json: bool) -> None:
 
 
 @idem.command("migrate")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask first if the keys of some tasks change.")
 @_json
-def migrate_store(as_json: bool) -> None:
+def migrate_store(yes: bool, as_json: bool) -> None:
     """Convert the jobs that version 0.1.0 has stored. Stop that version first."""
+    changed = changed_keys(_engine())
+    for name, reason in changed.items():
+        click.echo(f"{name}: {reason}.", err=True)
+    if changed and not yes:
+        click.confirm("The keys of these tasks change. Convert the store?", abort=True, err=True)
     with terminal.stages(hidden=as_json) as draw:
         report = migrate(_engine(), draw)
     done = f"Converted the store. Records: {report.records:,}. Entries of the outbox: {report.outbox_entries:,}."

@@ -59,4 +59,4 @@ def hand_down(sender: Execution, spec: JobSpec) -> None:
         handed, own = (codec.loads(headers or "{}") for headers in (sender.job.headers, spec.headers))
         headers = {name: value for name, value in handed.items() if name not in _OWN} | own
         args, kwargs = sender.engine.decode(spec.args)
-        add_headers(spec, args, kwargs, {"headers": headers})
+        add_headers(sender.engine.app, spec, args, kwargs, {"headers": headers})

@@ -8,16 +8,17 @@ from typing import Any
 
 from celery import Celery, signals
 from celery.app.routes import MapRoute
-from celery.exceptions import NotRegistered
+from celery.exceptions import NotRegistered, SoftTimeLimitExceeded
 from celery.utils.time import get_exponential_backoff_interval, maybe_iso8601, maybe_make_aware
 from msgspec.structs import replace
 
-from ..compat import internals
+from ..compat import internals, validation
+from ..compat.overrides import with_app_headers
 from ..conf import ROUTING, Settings
 from ..errors import BadArguments, ConfigError, ResultUnavailable, to_seconds
 from ..model import codec
-from ..model.headers import PROPERTIES
-from ..model.keys import PER_CALL, canonical, chosen_key, digest, new_id, nonce, scoped, set_key
+from ..model.headers import PROPERTIES, own
+from ..model.keys import PER_CALL, as_id, canonical, chosen_key, digest, new_id, nonce, scoped, set_key
 from ..model.limits import Limit, as_limits
 from ..model.parameters import Parameters
 from ..model.retry import RetryPolicy, as_policies
@@ -27,6 +28,7 @@ from .guards import replaying
 from .scopes import Scopes
 
 BEAT = "celery_beat_task"
+TICK = "celery_idem_tick"  # The entry of beat, and the occasion on which it was fired.
 LONGEST_LANE = 500
 _PLACEHOLDER = "\0result"
 _AS_HEADERS = ("argsrepr", "kwargsrepr", "shadow", "ignore_result", "root_id", "parent_id", "stamped_headers")
@@ -53,6 +55,7 @@ class TaskConfig:
         name = self.name
         configured = settings.for_task(name)
         self.parameters = Parameters(name, task.run, task.key, task.typing)
+        self.validate = None if task.key is PER_CALL else validation.validator(task.run)
         self.ttl = FOREVER if task.ttl is None else to_seconds(task.ttl, f"{name}: ttl")
         if task.on_crash not in ("retry", "fail"):
             raise ConfigError(f'{name}: on_crash must be "retry" or "fail", not {task.on_crash!r}')
@@ -120,11 +123,15 @@ class TaskConfig:
         if spec.expires_in is None and not spec.expires_at and self.task.expires is not None:
             set_timing(spec, {"expires": self.task.expires}, self.task.app)
 
-        key = self.task.key
+        key, headers = self.task.key, options.get("headers") or {}
+        # Whatever its key and `ttl`, a second beat's request repeats the first. A task may hand its headers on.
+        if TICK in headers and headers[TICK]["task"] == self.name and not internals.worker_task():
+            spec.id = self._tick_id(spec, named, headers)
         if "idempotency_key" in options:
             spec.key_text = "chosen" + chosen_key(options["idempotency_key"], self.name)
-        elif key is PER_CALL or (not key and self.ttl and (not named or BEAT in (options.get("headers") or ()))):
-            spec.key_text = "call" + number(scoped(digest(self.name, self._spelled(named, spec)), spec.scope))
+        elif key is PER_CALL or (not key and self.ttl and (not named or BEAT in headers)):
+            call = spec.id or number(scoped(digest(self.name, self._spelled(named, spec)), spec.scope))
+            spec.key_text = "call" + call
             spec.numbered = True
         if partial and callable(key) and not spec.key_text:
             set_key(spec, digest(self.name, "partial", self._spelled(named, spec)))
@@ -137,11 +144,13 @@ class TaskConfig:
         rest, kwargs = codec.loads(step.args, codec.accepted_by(self.task.app))
         args, kwargs = self.parameters.typed(*self.parameters.rebound(step.names, [result, *rest], kwargs))
         spec, named = replace(step, partial=False), self.parameters.by_name(args, kwargs)
-        if identity:
-            first = step.names[0] if step.names else "*"
-            named[first] = {"__flow__": identity, "rest": args[1:] if first == "*" else []}
-        self._identify(spec, named, args, kwargs)
+        self._identify(spec, named, args, kwargs, identity)
         return spec
+
+    def _tick_id(self, spec: JobSpec, named: Mapping[str, Any], headers: Any) -> str:
+        """A scheduler may fire one entry once for each tenant. Arguments that each beat computes do not count."""
+        call = "" if headers[TICK]["computed"] else self._spelled(named, spec)
+        return as_id(scoped(digest(self.name, canonical([headers[TICK], own(headers)]), call), spec.scope))
 
     def _spelled(self, named: Mapping[str, Any], spec: JobSpec) -> str:
         try:
@@ -151,18 +160,49 @@ class TaskConfig:
                 return spec.args
             raise BadArguments(f"{self.name} needs a `key`, as its arguments cannot be compared: {error}") from None
 
-    def _identify(self, spec: JobSpec, named: dict[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def _identify(
+        self, spec: JobSpec, named: dict[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any], identity: str = ""
+    ) -> None:
+        """Give a spec its key and its limits. `identity` stands for the first argument."""
+        plain = None
+        if self.limits and not spec.partial:
+            spec.limits = self.limits_for(args, kwargs, spec.scope)
+        if not (spec.key_text or callable(self.task.key)):
+            self.parameters.require_names(args)
+        if self.validate and not (spec.partial or spec.numbered) and self._needs_models(spec, named):
+            args, kwargs = self._validated(self.validate, args, kwargs)
+            named, plain = validation.plain(self.parameters.by_name(args, kwargs)), validation.plain
+        if identity:
+            first = spec.names[0] if spec.names else "*"
+            named[first] = {"__flow__": identity, "rest": args[1:] if first == "*" else []}
         if spec.key_text.startswith("chosen"):
             spec.fingerprint = digest(self._spelled(named, spec))
         if spec.key_text:
             key = spec.key_text
         elif self.task.key and self.task.key is not PER_CALL:
-            key = "key" + self.parameters.own_key(named, args, kwargs)
+            key = "key" + self.parameters.own_key(named, args, kwargs, plain)
         else:
             key = "args" + self._spelled(named, spec)
         set_key(spec, digest(self.name, key))
         if not spec.partial:
-            spec.key_text, spec.limits = "", self.limits_for(args, kwargs, spec.scope) if self.limits else ()
+            spec.key_text = ""
+
+    def _needs_models(self, spec: JobSpec, named: Mapping[str, Any]) -> bool:
+        """A `key` that names only plain values leaves validation to the worker."""
+        names = self.parameters.key
+        if spec.key_text or not isinstance(names, list | tuple):
+            return True
+        return not all(isinstance(named.get(name), str | int | None) for name in names)
+
+    def _validated(self, validate: validation.Validator, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if self.task.serializer == "json":  # Strict validation takes the list that a worker gets, but not a tuple.
+            args, kwargs = codec.loads(codec.dumps((args, kwargs)))
+        try:
+            return validate(*args, **kwargs)
+        except SoftTimeLimitExceeded:
+            raise
+        except Exception as error:
+            raise BadArguments(f"The arguments of {self.name} are not valid: {codec.describe(error)}") from error
 
     def limits_for(self, args: Sequence[Any], kwargs: Mapping[str, Any], scope: str | None) -> tuple[LimitSpec, ...]:
         """Those with `per` come first, so that a job which waits for its tenant keeps no place from other tenants."""
@@ -277,7 +317,7 @@ def properties_of(options: Mapping[str, Any], stamps: Sequence[str] = ()) -> dic
     return {name: value for name, value in left.items() if value is not None and codec.dump_exactly(value)}
 
 
-def add_headers(spec: JobSpec, args: Any, kwargs: Any, options: Mapping[str, Any]) -> None:
+def add_headers(app: Celery, spec: JobSpec, args: Any, kwargs: Any, options: Mapping[str, Any]) -> None:
     """Keep what the job's own message would have carried, and let tracing libraries add theirs."""
     headers = dict(options.get("headers") or ())
     if options:
@@ -293,6 +333,7 @@ def add_headers(spec: JobSpec, args: Any, kwargs: Any, options: Mapping[str, Any
         return
     if parent := lineage():
         headers = {**parent, **headers}
+    headers = with_app_headers(app, Lane.parse(spec.lane).task, args, kwargs, headers)
     sentry: Any = sys.modules.get("sentry_sdk")
     integration = sentry and sentry.get_client().get_integration("celery")
     if integration and headers.pop("sentry-propagate-traces", integration.propagate_traces):
@@ -302,6 +343,7 @@ def add_headers(spec: JobSpec, args: Any, kwargs: Any, options: Mapping[str, Any
         spec.id = spec.id or new_id()
         spec.announced = spec.announced or spec.id
         headers.update(id=spec.announced, task=task)
+        message: dict[str, Any]
         message = {"sender": task, "body": (args, kwargs, {}), "headers": headers, "exchange": "", "routing_key": queue}
         properties = headers.pop(PROPERTIES, {})
         signals.before_task_publish.send(**message, declare=[], properties=properties, retry_policy={})

@@ -26,9 +26,11 @@ from .monitoring import Events
 from .requests import apply_edits, traced_id
 
 _POLICY = RetryPolicy(wait=1, max_wait=60, attempts=1500)  # A day of outage of the broker or result backend.
+# For the library's plain tasks. tenant-schemas-celery asks every task which databases to switch, and expects an answer.
+OWN_TASK = {"base": PlainTask, "ignore_result": True, "get_tenant_databases": staticmethod(tuple)}
 
 
-@shared_task(name=Kind.RELAY.task, base=PlainTask, ignore_result=True)  # type: ignore[untyped-decorator]
+@shared_task(name=Kind.RELAY.task, **OWN_TASK)  # type: ignore[untyped-decorator]
 def _as_task(work: Callable[[], None]) -> None:
     """Never sent, only traced: tracing libraries take the context of a message from the task that sends it."""
     work()

@@ -27,7 +27,7 @@ class Scopes:
     header = "celery_idem_scope"  # Carries the scope in Celery's own messages.
 
     def __init__(self, function: Callable[[], str | None] | str | None) -> None:
-        self._given = function
+        self._given, self.in_use = function, bool(function)
 
     @cached_property
     def _function(self) -> Callable[[], str | None]:
@@ -56,11 +56,7 @@ class Scopes:
 
     def of(self, options: Mapping[str, Any]) -> str | None:
         """The scope of a call with these options of `apply_async`."""
-        if "scope" in options:
-            return self.named(options["scope"])
-        if options and self.header in (options.get("headers") or ()):
-            return self.named(options["headers"][self.header] or None)
-        return self.current()
+        return self.named(options["scope"]) if "scope" in options else self.current()
 
     def named(self, name: object) -> str | None:
         if name is None:

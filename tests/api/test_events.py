@@ -9,6 +9,7 @@ from django.db import transaction
 from celery_idem import BadArguments, Event, RetryPolicy, idempotent_task
 
 from ..support import ledger
+from ..support.tasks import echo
 
 shipped = Event("tests.shipped")
 
@@ -58,7 +59,7 @@ def test_an_event_reaches_all_subscribers_or_none(local, site):
     with pytest.raises(BadArguments, match="report"):
         shipped.publish(1, note="only one of them takes this")
     mixed = Event(site.name)
-    mixed.subscribe(invoice)
+    mixed.subscribe(echo)
     mixed.subscribe(site.app.task(name="plain", shared=False)(runs))
     with pytest.raises(TypeError, match="plain subscribes"):
         mixed.publish(1)

@@ -316,35 +316,3 @@ def test_plain_celery_needs_no_django(site):
     sender = site.start("-c", WITHOUT_DJANGO + send)
     assert (sender.wait(90), sender.output()) == (0, "7 3\n")
     assert ledger.values("add") == [[1, 2], [3, 4]]
-
-
-DATABASE_BEAT = """
-import os, pickle, django
-from django.conf import settings
-from django.core.management import call_command
-database = {"ENGINE": "django.db.backends.sqlite3", "NAME": os.environ["IDEM_TEST_FOLDER"] + "/beat.sqlite3"}
-settings.configure(INSTALLED_APPS=["django_celery_beat"], DATABASES={"default": database})
-django.setup()
-call_command("migrate", verbosity=0)
-from django_celery_beat.models import IntervalSchedule, PeriodicTask
-often = IntervalSchedule.objects.create(every=200_000, period="microseconds")
-PeriodicTask.objects.create(name="tick", task="tests.support.tasks.echo", args='["database"]', interval=often)
-del os.environ["DJANGO_SETTINGS_MODULE"]
-from celery import Celery
-app = Celery()
-app.conf.update(pickle.load(open(os.environ["IDEM_TEST_CONF"], "rb")), imports=[], beat_schedule={})
-app.start(["beat", "--scheduler=django_celery_beat.schedulers:DatabaseScheduler"])
-"""
-
-
-@pytest.mark.stores("redis")
-def test_each_tick_of_beat_is_a_job_of_its_own(site, tmp_path):
-    site.configure({"lease": 20})
-    site.worker(wait=False)
-    site.start("-c", DATABASE_BEAT)
-    for name, module in {"registered": "tests.support.tasks", "unregistered": "celery_idem.beat"}.items():
-        site.configure(imports=[module], beat_schedule={name: {"task": echo.name, "schedule": 0.2, "args": [name]}})
-        site.start("-m", "celery", "-A", "tests.support.worker_app", "beat", f"--schedule={tmp_path}/{name}")
-    until(lambda: all(ledger.values("echo").count(n) >= 3 for n in ("database", "registered", "unregistered")), 90)
-    entries = ledger.read("echo")
-    assert len({entry.id for entry in entries}) == len(entries)

@@ -313,9 +313,9 @@ def test_a_decorator_or_a_base_class_may_change_the_arguments(local, site):
         return site.app.task(name=name, base=base, shared=False, **options)(function)
 
     injected, keyed = task("injected", with_session(body)), task("keyed", with_session(body), key="order")
-    jobs = [injected.delay(1), injected.delay(2), keyed.delay(order=3)]
+    jobs = [injected.delay(order=1), injected.delay(order=2), keyed.delay(order=3)]
     jobs.append(task("untyped", echo.run, Tenant, typing=False).delay(4, tenant="acme"))
-    assert injected.delay(1).duplicate
+    assert injected.delay(order=1).duplicate
     local.drain()
     assert [job.get() for job in jobs] == [["session", 1], ["session", 2], ["session", 3], ["acme", 4]]
     with pytest.raises(BadArguments, match="by keyword"):

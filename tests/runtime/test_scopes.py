@@ -24,6 +24,7 @@ from celery_idem import (
     group,
     idempotent_task,
     step,
+    workflow,
 )
 
 from ..support import ledger
@@ -91,6 +92,11 @@ def sync(account, page):
     pass
 
 
+@workflow
+def collect(number):
+    invoice(number)
+
+
 @celery.shared_task
 def plain(number):
     return number + 1
@@ -109,6 +115,7 @@ WAYS = {
     "chain": lambda n: chain(invoice.si(n)).delay(),
     "flow key": lambda n: group(invoice.si(n)).apply_async(idempotency_key="request"),
     "batch": batch,
+    "workflow": lambda n: collect.delay(n),
     "event": billed.publish,
     "by name": lambda n: celery.current_app.send_task(invoice.name, [n]),
     "canvas": lambda n: celery.chain(plain.s(n - 2), plain.s(), invoice.s()).delay(),

@@ -1,0 +1,1 @@
+"""A project on django-tenants, which runs in processes of its own."""

@@ -11,6 +11,7 @@ from ..api.job import Job
 from ..compat import internals, required
 from ..errors import JobNotFound, StoreUnavailable
 from ..runtime.background import flush_all, log
+from ..runtime.busy import BusySignal
 from ..runtime.calls import is_idempotent
 from ..runtime.engine import Engine
 from ..runtime.monitoring import Events, announce, are_enabled
@@ -51,11 +52,26 @@ class Upkeep(bootsteps.StartStopStep):  # type: ignore[misc]
         self.stop(worker)
 
 
+class Busy(bootsteps.StartStopStep):  # type: ignore[misc]
+    label = "celery-idem busy signal"
+    requires = (Upkeep,)
+
+    def create(self, worker: Any) -> BusySignal:
+        def blocked() -> list[str]:
+            full = internals.busy_slots() >= max(1, worker.pool.num_processes or 0)
+            return list(worker.app.amqp.queues.consume_from) if full else []
+
+        return BusySignal(Engine.of(worker.app), blocked)
+
+    def terminate(self, worker: Any) -> None:
+        self.stop(worker)
+
+
 @signals.worker_init.connect  # type: ignore[untyped-decorator]
 def _on_worker(sender: Any, **_: Any) -> None:
     app = sender.app
     if app.conf.get("idem") is not None or any(map(is_idempotent, app.tasks.values())):
-        app.steps["worker"].add(Upkeep)
+        app.steps["worker"].update((Upkeep, Busy))
         internals.wrap_database_closing(app, _close_outside_slices)
 
 

@@ -242,6 +242,10 @@ def active_messages() -> list[Message]:
     return [request for request in list(state.active_requests) if isinstance(request, Message)]
 
 
+def busy_slots() -> int:
+    return len(state.active_requests)
+
+
 def bound_cold_shutdown(pool: Any, seconds: float) -> None:
     """Celery waits for its children inside the signal handler, where it may have cut one off in mid-message."""
 

@@ -60,7 +60,10 @@ class Job(models.Model):
         db_table = "celery_idem_jobs"
         indexes = [models.Index(fields=["index_name", "due", "id"], name="celery_idem_jobs_index")]
         default_permissions = ("view",)
-        permissions = [("act_on_job", _("Can retry, revoke, resolve, forget and pause jobs"))]
+        permissions = [
+            ("act_on_job", _("Can retry, revoke, resolve, forget and pause jobs")),
+            ("view_job_data", _("Can view the arguments, results and error messages of jobs")),
+        ]
         verbose_name = _("job")
         verbose_name_plural = _("jobs")
 

@@ -287,6 +287,21 @@ class SqlStore(Store):
         sql = f"SELECT {ROW} FROM {JOB} WHERE index_name=%s AND {after} AND due{within}%s ORDER BY due{order},id{order}"
         return list(map(_row, self._in_order((f"{sql} LIMIT %s", (index, *values, end, limit)))[0]))
 
+    def sift(
+        self, index: str, start: tuple[int, str], end: int, limit: int, needles: Sequence[str]
+    ) -> tuple[list[Row], tuple[int, str] | None]:
+        # The page's last row comes from the index alone, and bounds the search through the rows' data.
+        where, values = "index_name=%s AND due<=%s AND (due<%s OR id<%s) AND due>=%s", [index, start[0], *start]
+        order = "ORDER BY due DESC,id DESC"
+        sql = f"SELECT due,id FROM {JOB} WHERE {where} {order} LIMIT 1 OFFSET {limit - 1:d}"
+        last = next(((due, id) for due, id in self._in_order((sql, (*values, end)))[0]), None)
+        low = last or (end, "")
+        data = 'data COLLATE "C"' if self._vendor == "postgresql" else "data"  # Stored text is ASCII.
+        has = " OR ".join([f"id LIKE %s OR LOWER({data}) LIKE %s"] * len(needles))
+        sql = f"SELECT {ROW} FROM {JOB} WHERE {where} AND (due>%s OR id>=%s) AND ({has}) {order}"
+        patterns = [pattern for needle in needles for pattern in (f"{needle}%", f"%{needle}%")]
+        return list(map(_row, self._in_order((sql, (*values, low[0], *low, *patterns)))[0])), last
+
     def count(self, spans: Sequence[tuple[str, int, int]], cap: int | None = None) -> list[int]:
         sql = f"SELECT due FROM {JOB} WHERE index_name=%s AND due>=%s AND due<%s"
         sql = f"SELECT COUNT(*) FROM ({sql}{f' ORDER BY due LIMIT {cap:d}' if cap else ''}) a"

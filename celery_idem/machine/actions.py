@@ -1,9 +1,10 @@
 """What a person can do to a run. Each returns whether it changed anything, and none frees a running key."""
 
 from ..errors import Cancelled, FlowError, InProgress, Superseded
-from ..model.housekeeping import Pause
+from ..model.housekeeping import Excuse, Pause
 from ..model.interests import UNDO
-from ..model.rows import Phase
+from ..model.keys import digest
+from ..model.rows import SECOND, Lane, Phase
 from ..model.runs import Batch, Damaged, Mode, Record, Relay, Run, Task
 from ..model.specs import Failure
 from . import interests, lifecycle, limiter, outcomes, values, workflow
@@ -114,3 +115,9 @@ def set_paused(tx: Transaction, task: str, paused: bool) -> None:
         limiter.look_after_pause(tx, task)
     elif pause and not paused:
         tx.delete(pause)
+        excuse(tx, Lane(task))
+
+
+def excuse(tx: Transaction, lane: Lane) -> None:
+    record = tx.create_own(Excuse, digest("excuse", str(lane)))
+    record.lane, record.due = str(lane), tx.now + round(tx.world.settings.lease * SECOND)

@@ -157,7 +157,7 @@ def crash(tx: Transaction, run: Run, error: Failure) -> None:
     if isinstance(run, Batch):
         park(tx, run)
         return
-    run.crashes += 1
+    run.crashes, error = run.crashes + 1, values.masked(tx, run, error)
     note_attempt(tx, run, error)
     at_once = isinstance(run, Task) and run.fail_on_crash
     if at_once or run.crashes >= CRASHES:

@@ -8,6 +8,8 @@ that undo. Then it ends. If it has been resumed, it goes forwards again instead,
 from msgspec.structs import replace
 
 from ..errors import FlowError
+from ..model.codec import SECRET
+from ..model.masking import looks_secret
 from ..model.rows import PENDING, SUCCESS, Phase
 from ..model.runs import Chain, Mode, Run
 from ..model.specs import Failure
@@ -65,6 +67,8 @@ def _go_on(tx: Transaction, chain: Chain) -> None:
 def _send_step(tx: Transaction, chain: Chain, result: str, identity: str) -> None:
     position = chain.cursor
     step = members.bound(tx, steps.reader(tx, chain)(position), result, identity)
+    if step.given and position and looks_secret(next(iter(step.names), "")):
+        _mark_as_secret(tx, member(tx, chain, position - 1).run)
     # Below `reached` the chain has been here before. It keeps a success that it has not given up.
     before = member(tx, chain, position) if position < chain.reached else None
     chain.cursor, chain.reached = position + 1, max(chain.reached, position + 1)
@@ -72,6 +76,12 @@ def _send_step(tx: Transaction, chain: Chain, result: str, identity: str) -> Non
         members.send(tx, chain, str(position), position, conflicts.unless_repeated(tx, chain, step), before)
     if chain.cursor == chain.reached:
         chain.mode = Mode.RUN
+
+
+def _mark_as_secret(tx: Transaction, id: str) -> None:
+    """Only the next step's parameter may tell that a bare result is a token."""
+    if (run := tx.get(id, Run)) and run.result and SECRET not in run.result:
+        run.result += SECRET
 
 
 def turn_back(chain: Chain, cause: Failure) -> None:

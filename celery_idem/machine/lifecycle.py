@@ -70,7 +70,7 @@ def start(tx: Transaction, run: Run, spec: JobSpec) -> None:
     if isinstance(run, Task):
         run.expires = expiry_time(tx, spec)
     if error := spec.error or run.unbound or _lost_undo(tx, run):
-        fail(tx, run, error)
+        fail(tx, run, values.masked(tx, run, error))
     else:
         schedule(tx, run, due_time(tx, spec))
 

@@ -25,6 +25,8 @@ def schedule(tx: Transaction, run: Run, due: int, phase: Phase = Phase.LATER) ->
     elif run.has_members:
         park(tx, run)
     else:
+        if run.phase is not Phase.READY and not run.started:
+            run.due_at = tx.now
         limiter.enter(tx, run)
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ..errors import DamagedRecord, FlowError, KeyConflict
 from ..model.housekeeping import Alias
 from ..model.keys import digest, scoped
-from ..model.rows import FOREVER, SECOND, Counts, Phase
+from ..model.rows import FOREVER, SECOND, SKIPPED, Counts, Phase
 from ..model.runs import Damaged, Flow, Mode, Record, Relay, Run, Task
 from ..model.specs import Failure, JobSpec, Kind
 from ..model.workflows import Workflow
@@ -109,6 +109,8 @@ def submit(tx: Transaction, spec: JobSpec, force: bool = False) -> tuple[Run, bo
         _apply(tx, action, run, spec, force)
         if run.id != spec.id:
             tx.unclosed += spec.announced_calls()
+        if state is State.SUCCEEDED and not run.has_members:
+            tx.add(run.id, SKIPPED)
     else:
         run = lifecycle.create(tx, spec)
         if force and run.has_members:  # A nested flow is new when the result before it is, as after an undo.

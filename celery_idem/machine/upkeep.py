@@ -8,7 +8,7 @@ from celery.exceptions import SoftTimeLimitExceeded, WorkerLostError
 from msgspec import DecodeError, ValidationError
 
 from ..errors import DamagedRecord, StoreRefused, StoreUnavailable
-from ..model.housekeeping import Alias, Limiter, Notice, RevokedId, Trash
+from ..model.housekeeping import Alias, Excuse, Limiter, Notice, RevokedId, Trash
 from ..model.rows import ENDED, FOREVER, NEVER, SECOND, Phase
 from ..model.runs import Batch, BatchWait, Chain, Damaged, Flow, Group, Record, Relay, Replaced, Run, Task
 from ..model.specs import Failure
@@ -54,6 +54,7 @@ _ADVANCE: dict[type, Callable[[Transaction, Any], None]] = {
     Alias: submit.advance_alias,
     Trash: _empty_trash,
     RevokedId: Transaction.delete,
+    Excuse: Transaction.delete,
 }
 
 

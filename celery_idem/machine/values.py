@@ -1,17 +1,20 @@
 """Arguments and results. A large one is stored once, as a part of the run that made it, and others refer to it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from msgspec import json
 
 from ..model import codec
-from ..model.codec import REFERENCE, is_reference
+from ..model.codec import REFERENCE, SECRET, is_reference
 from ..model.interests import Interest
-from ..model.runs import Run
+from ..model.masking import Secrets
+from ..model.runs import Run, Task
+from ..model.specs import Failure
 from ..model.stored import encode
 from ..stores import Part
 from . import interests
-from .transaction import Transaction
+from .transaction import MissingPart, Transaction
 
 INLINE = 2000  # A longer value would be rewritten with every change of state.
 LIST = "&"  # Begins a list of stored texts, some of which are references.
@@ -32,14 +35,14 @@ def store_list(tx: Transaction, run: Run, name: str, texts: Sequence[str]) -> st
     if size > codec.LARGEST:
         return f"{codec.UNAVAILABLE}The group's results add up to more than 16 MiB; read them with .members()"
     if any(map(is_reference, texts)):
-        return _put(tx, run, name, LIST + encode(texts), size)
+        return _put(tx, run, name, LIST + encode(texts) + SECRET * any(SECRET in text for text in texts), size)
     return store(tx, run, name, tx.world.join(texts))
 
 
 def _put(tx: Transaction, run: Run, name: str, text: str, size: int) -> str:
     run.has_parts = True
     tx.put(Part(run.id, name, "", 0, text))
-    return f"{REFERENCE}{run.id}/{name}/{size}"
+    return f"{REFERENCE}{run.id}/{name}/{size}" + SECRET * (SECRET in text)
 
 
 def read(tx: Transaction, text: str) -> str:
@@ -47,3 +50,12 @@ def read(tx: Transaction, text: str) -> str:
         owner, name, _ = text[1:].split("/")
         text = tx.part_data(owner, name)
     return tx.world.join([read(tx, item) for item in json.decode(text[1:])]) if text.startswith(LIST) else text
+
+
+def masked(tx: Transaction, run: Run, error: Failure) -> Failure:
+    """For an error that comes from outside the body, such as an argument that was refused."""
+    secrets = Secrets()
+    if isinstance(run, Task):
+        with suppress(MissingPart):
+            secrets.add_stored(run.names, read(tx, run.args), run.headers, read(tx, run.given))
+    return secrets.failure(error)

@@ -19,6 +19,7 @@ from celery.utils.serialization import create_exception_cls
 from kombu import serialization
 from kombu.exceptions import ContentDisallowed, DecodeError
 from kombu.utils.json import JSONEncoder, object_hook
+from msgspec.structs import replace
 
 from ..errors import BadArguments, ConfigError, DamagedRecord, ResultUnavailable
 from .specs import Failure
@@ -31,6 +32,8 @@ EXACT = "="  # JSON in which each container names its type.
 REFERENCE = "@"  # Followed by "owner/part/size": the text is in that part.
 SIGNED = f"{OTHER_FORMAT}application/data "  # By Celery's `auth` serializer.
 CUT = " [...] "  # What `printable` leaves of a middle.
+SECRET = "\t"  # Follows a result that holds a secret, wherever that is handed on. JSON and base64 both skip it.
+MASKED = "__masked__"  # An exception's attribute: its text with its job's secrets, and without.
 
 _SCALARS = (type(None), bool, int, float, str, bytes, Decimal, UUID, datetime, date, time)  # kombu keeps these.
 _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, dict)}
@@ -154,7 +157,8 @@ def join_results(results: Sequence[str], serializer: str, accept: Collection[str
     if missing := next((text for text in results if text[0] == UNAVAILABLE), None):
         return missing
     if any(text[0] in (OTHER_FORMAT, EXACT) for text in results):
-        return dump_result([loads(text, accept) for text in results], serializer, "a group")
+        joined = dump_result([loads(text, accept) for text in results], serializer, "a group")
+        return joined + SECRET * any(SECRET in text for text in results)
     return f"[{','.join(results)}]"
 
 
@@ -206,6 +210,15 @@ def _attributes(error: BaseException) -> str:
 
 
 def load_error(failure: Failure) -> Exception:
+    """The exception as it was raised, with any secrets in it."""
+    if not failure.unmasked:
+        return _rebuild(failure)
+    error = _rebuild(replace(failure, message=failure.unmasked))
+    vars(error)[MASKED] = failure.unmasked, failure.message
+    return error
+
+
+def _rebuild(failure: Failure) -> Exception:
     """Rebuild an exception without importing anything, or calling anything but exception classes and enums."""
     kind = _class(failure.module, failure.type)
     if not (isinstance(kind, type) and issubclass(kind, Exception)):

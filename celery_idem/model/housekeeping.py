@@ -20,6 +20,10 @@ class Pause(Record, tag="pause"):
     """While it exists, no job of its lane's task is claimed."""
 
 
+class Excuse(Record, tag="excuse"):
+    """Until `due`, waiting jobs are no stall: its lane's task was just resumed, or its queue's worker is busy."""
+
+
 class Alias(Record, tag="alias"):
     """An id that was handed out inside a transaction, for a call that was then merged into another run."""
 

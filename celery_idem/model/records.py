@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..errors import DamagedRecord
-from .housekeeping import Alias, Limiter, Notice, Pause, RevokedId, SweepTurn, Trash
+from .housekeeping import Alias, Excuse, Limiter, Notice, Pause, RevokedId, SweepTurn, Trash
 from .limiters import LIMITERS, LimiterState
 from .rows import ZERO, Index, Phase, Row
 from .runs import Batch, BatchWait, Chain, Damaged, Group, Record, Relay, Replaced, Run, Task
@@ -15,7 +15,7 @@ from .stored import FORMAT, decode_marked, decoder, encode
 from .workflows import Channel, Publication, Workflow
 
 _RUNS = Task | Replaced | Relay | Chain | Group | Batch | BatchWait | Workflow | Publication
-_HOUSEKEEPING = Pause | Alias | Notice | Trash | RevokedId | SweepTurn | Channel
+_HOUSEKEEPING = Pause | Excuse | Alias | Notice | Trash | RevokedId | SweepTurn | Channel
 _decode: Callable[[str], Record] = decoder(_RUNS | _HOUSEKEEPING)
 
 

@@ -122,6 +122,7 @@ class Counts(NamedTuple):
 
 
 ZERO = Counts()
+SKIPPED = Counts(succeeded=1)  # See `Task.skipped`.
 
 
 class Row(Struct):

@@ -6,6 +6,7 @@ from typing import ClassVar, TypedDict
 from msgspec import Struct, field
 
 from ..errors import OutcomeUnknown
+from .codec import SECRET
 from .interests import Interest, Member
 from .rows import ENDED, NEVER, REVOKED, STATES, SUCCESS, ZERO, Counts, Lane, Phase, index_name
 from .specs import DEFAULT_TTL, Failure, JobSpec, Kind, LimitSpec
@@ -67,6 +68,7 @@ class Run(Record):
     after: str = ""  # For a next run: the one that it waits for.
     origin: str = ""  # Replaces the id as `seed`, in a run that was converted from an earlier format.
     sent_at: int = field(default=0, name="t")
+    due_at: int = 0  # When the countdown, or the run before it, that put off its first attempt was over.
     parent: str = field(default="", name="p")
     stamp: str = ""  # The id of the request that last revived it.
     fingerprint: str = ""
@@ -177,6 +179,16 @@ class Task(Run, tag="task"):
     @property
     def being_undone(self) -> bool:
         return bool(self.undo) and not self.undone
+
+    @property
+    def takes_secret(self) -> bool:
+        """Its first argument is a result that holds a secret."""
+        return SECRET in (self.given or self.args)
+
+    @property
+    def skipped(self) -> int:
+        """The calls that its remembered success has answered. They are counted where a flow counts its members."""
+        return 0 if self.has_members else self.counts.succeeded
 
 
 class Replaced(Task, tag="replaced"):

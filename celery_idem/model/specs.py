@@ -40,6 +40,7 @@ class Failure(Struct, frozen=True, array_like=True):
     args: str = ""
     traceback: str = ""
     attributes: str = ""
+    unmasked: str = ""  # For programs, if secrets were masked in `message`.
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"

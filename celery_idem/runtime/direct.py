@@ -13,6 +13,7 @@ from ..machine.attempts import Outcome
 from ..machine.transaction import Transaction
 from ..model import codec
 from ..model.keys import PER_CALL
+from ..model.rows import SKIPPED
 from ..model.runs import Run, Task
 from .calls import TaskConfig, always_new
 from .current import numbering, running
@@ -45,6 +46,9 @@ class AsFunction(Execution):
         super().__init__(engine, job)
         self._objects = objects
         self._before, self._replayable = self._snapshot(), True
+        if not self.secrets.add_stored(job.names, job.args, job.headers):
+            named = {**dict(zip(job.names, objects[0], strict=False)), **objects[1]}
+            self.secrets.add_call((), (), {k: v for k, v in named.items() if isinstance(v, str | int)}, "", False)
 
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
         return self._objects
@@ -101,7 +105,11 @@ def lease(engine: Engine) -> AbstractContextManager[str]:
 def _guarded(engine: Engine, direct: DirectCall) -> Any:
     def borrow(tx: Transaction) -> Run:
         tx.new_work = True
-        return attempts.borrow(tx, direct.spec, token)
+        run = attempts.borrow(tx, direct.spec, token)
+        # Inside a transaction, counting would lock the run against its other callers until the commit.
+        if run.succeeded and not (run.has_members or run.being_undone or joined.get()):
+            tx.add(run.id, SKIPPED)
+        return run
 
     with lease(engine) as token, eagerly(engine):
         job = engine.transact(borrow).value

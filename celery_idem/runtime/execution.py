@@ -22,6 +22,7 @@ from ..machine.attempts import Outcome
 from ..machine.transaction import Transaction
 from ..model import codec
 from ..model.keys import PER_CALL, digest
+from ..model.masking import Secrets
 from ..model.retry import jitter
 from ..model.rows import SECOND, Phase
 from ..model.runs import Record, Task
@@ -119,6 +120,7 @@ class Execution:
         self._context: Any = None  # The tracer's `task.request`, once the body has begun.
         self._canvas: Canvas | None = None
         self._requeued = False
+        self.secrets = Secrets()
 
     @property
     def retry(self) -> Retry | None:
@@ -127,7 +129,9 @@ class Execution:
 
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
         parameters = self.config.parameters
-        call = parameters.rebound(self.job.names, *self.engine.call_of(self.job))
+        stored = self.engine.call_of(self.job)
+        self.secrets.add_call(self.job.names, *stored, self.job.headers, self.job.takes_secret)
+        call = parameters.rebound(self.job.names, *stored)
         return parameters.typed(*call) if self.job.given else call
 
     @property
@@ -228,6 +232,7 @@ class Execution:
             value, outcome = self._call(args, kwargs)
         except Exception as error:
             outcome = self._judge(error)
+            outcome.error = outcome.error and self.secrets.failure(outcome.error, error)
             self.engine.transactions.tidy()
             if not joined.get():  # Otherwise the job's record rolls back with the caller's savepoint.
                 self.record(outcome)
@@ -303,6 +308,9 @@ class Execution:
 
     def _commit(self, outcome: Outcome, then: Callable[[Transaction], None] | None) -> Done[bool]:
         outcome.took, outcome.worker = round(self.took * SECOND), self.worker
+        if self.secrets.values and outcome.result:
+            outcome.result = self.secrets.result(outcome.result)
+        outcome.error = outcome.error and self.secrets.failure(outcome.error)
         self.outcome = outcome
         if self.opened_batch:
             self.engine.transactions.flush()  # Whoever awaits this job has to find its batches.

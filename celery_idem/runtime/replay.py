@@ -181,7 +181,7 @@ class Pass(Execution):
                 try:
                     value = self._apart(slot, function)
                 except Exception as error:  # It is recorded only if the workflow goes on, so a retry calls it again.
-                    self._seen.append((slot, replace(call, error=codec.dump_error(error))))
+                    self._seen.append((slot, replace(call, error=self.secrets.failure(codec.dump_error(error)))))
                     raise
                 with self._guarding():
                     text = codec.dumps(value, self.config.result_serializer, f"What {self.job} remembers of {name}")
@@ -281,6 +281,7 @@ class Pass(Execution):
 
     def _match(self, spec: JobSpec) -> str:
         slot = self._locate(asking.subject(spec), spec.key + spec.fingerprint)
+        self.secrets.add_stored(spec.names, spec.args, spec.headers)  # The workflow's own outcome may repeat them.
         if slot not in self._journal.entries:
             self._cancel_if_revoked()
         try:

@@ -186,6 +186,17 @@ class Store(ABC):
     def page(self, index: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
         """Rows in order of (due, id), from beyond `start` to the due time `end`; backwards if that is lower."""
 
+    def sift(
+        self, index: str, start: tuple[int, str], end: int, limit: int, needles: Sequence[str]
+    ) -> tuple[list[Row], tuple[int, str] | None]:
+        """The rows of a backward `page` whose id starts with a needle, or whose data has one, and where to go on.
+
+        Needles are ASCII without % or _, in lower case, and match any case. A server keeps the other rows.
+        """
+        rows = self.page(index, start, end, limit)
+        found = [row for row in rows if any(row.id.startswith(n) or n in row.data.lower() for n in needles)]
+        return found, (rows[-1].due, rows[-1].id) if len(rows) == limit else None
+
     @abstractmethod
     def count(self, spans: Sequence[tuple[str, int, int]], cap: int | None = None) -> list[int]:
         """For each (index, low, high), the rows with low <= due < high. A count may stop at `cap`."""

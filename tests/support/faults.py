@@ -70,6 +70,7 @@ def assert_consistent(store):
         assert run.ended or run.current or found[run.after].next == run.id, run
         parts = [part for state in MEMBER_STATES for part in store.tagged(run.id, state, -2, 100_000)]
         states = Counter(part.tag for part in parts)
+        states["SUCCESS"] += getattr(run, "skipped", 0)
         assert run.counts[:4] == tuple(states[state] for state in MEMBER_STATES), run
         for part in parts:
             if part.tag == PENDING:

@@ -67,7 +67,10 @@ class Migration(migrations.Migration):
                 "verbose_name": "job",
                 "verbose_name_plural": "jobs",
                 "db_table": "celery_idem_jobs",
-                "permissions": [("act_on_job", "Can retry, revoke, resolve, forget and pause jobs")],
+                "permissions": [
+                    ("act_on_job", "Can retry, revoke, resolve, forget and pause jobs"),
+                    ("view_job_data", "Can view the arguments, results and error messages of jobs"),
+                ],
                 "default_permissions": ("view",),
                 "indexes": [models.Index(fields=["index_name", "due", "id"], name="celery_idem_jobs_index")],
             },

@@ -15,6 +15,7 @@ from ...model.stored import encode
 from ...stores import Part
 from . import format1
 from .format1 import Record, Waiter
+from .masks import Masks
 from .reader import Reader, next_id, past_id, run_id
 from .specs import failure
 from .writer import Writer
@@ -55,6 +56,7 @@ class Copied(NamedTuple):
 def copy_members(reader: Reader, writer: Writer, flow: Record) -> Copied:
     """Write a flow's parts, in as many commits as they need. Its row comes afterwards."""
     tags, undone, stand_ins = dict.fromkeys(("", *MEMBER_STATES), 0), [], []
+    masks = Masks(reader, flow)
     for parts in reader.member_pages(flow):
         found = [format1.load_member(part.data) for part in parts]
         reader.load(key for old in found if old for key in (old.job, old.tail) if key)
@@ -62,6 +64,7 @@ def copy_members(reader: Reader, writer: Writer, flow: Record) -> Copied:
             part.owner = run_id(flow.id)
             if old:  # One that cannot be read stays so, and fails the flow if that ever needs it.
                 member = _member(reader, flow, part, old)
+                masks.member(member, reader.record(old.job), in_batch=flow.kind == "batch")
                 if member.withdrawn and part.position < flow.cursor:
                     undone.append(part.position)
                 if member.state == SUCCESS and old.run in flow.shared and member.run != run_id(old.job):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ...errors import DamagedRecord
 from ...model.codec import UNAVAILABLE
 from ...model.keys import as_id, digest
-from ...model.rows import MEMBER_STATES
+from ...model.rows import FAILURE, MEMBER_STATES
 from ...model.specs import Kind
 from ...stores import Part
 from ...stores.format1 import OldStore
@@ -85,6 +85,11 @@ class Reader:
                 yield parts
         for first in range(0, len(flow.undos), GROUP_PAGE):
             yield self.parts(flow, [f"undo{position}" for position in flow.undos[first : first + GROUP_PAGE]])
+
+    def first_failed(self, flow: Record) -> list[Member]:
+        """The member whose error a flow has, if any."""
+        parts = self._store.tagged(flow.run, FAILURE, -1)[:1] if self._store and flow.error else []
+        return [member for part in parts if (member := load_member(part.data))]
 
     def steps(self, flow: Record, first: int = 0, end: int | None = None) -> tuple[Order, ...]:
         """All of a flow's steps, or those of a chain between two positions."""

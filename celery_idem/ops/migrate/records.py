@@ -29,6 +29,7 @@ from ...model.runs import (
 from ...model.specs import Failure, JobSpec, Kind
 from ...model.stored import encode
 from . import format1, members, specs
+from .masks import Masks
 from .reader import Reader, next_id, past_id, request_id, run_id
 from .specs import failure
 from .writer import Writer
@@ -104,8 +105,13 @@ class Converter:
         run.sent_at = min(old.history[0].ended - old.history[0].took if old.history else time, tx.now)
         if old.history or run.phase in (Phase.RUNNING, Phase.PARKED, Phase.SUCCEEDED):
             run.started = run.sent_at
+        masks = Masks(self._reader, old)
+        if isinstance(run, Task):
+            masks.take_from_chain(old, run)
+        masks.run(run)
         if run.succeeded:
-            run.result, run.identity = values.store(tx, run, "result", self._reader.value(old, "result")), old.identity
+            result = masks.result(self._reader.value(old, "result"))
+            run.result, run.identity = values.store(tx, run, "result", result), old.identity
         if any(old.counts[4:]):
             tx.add(run.id, Counts(duplicates=old.counts[4]))
         return run
@@ -162,7 +168,9 @@ class Converter:
             return
         last = self._reader.member(old, str(old.cursor)) if old.awaiting and not old.revoked else None
         if last:
-            chain.cause = error_of(Member(run=run_id(last.job), task=last.task, error=failure(last.error)))
+            step = Member(run=run_id(last.job), task=last.task, error=failure(last.error))
+            Masks(self._reader, old).member(step, self._reader.record(last.job), in_batch=False)
+            chain.cause = error_of(step)
         else:
             chain.cause = chain.error if chain.error and not old.revoked else lifecycle.revocation(chain)
 
@@ -194,7 +202,8 @@ class Converter:
             chain = reader.flow_of(waiter) if waiter.position == UNDO and waiter.kind == "chain" else None
             position = int(waiter.name.removeprefix("undo"))
             if chain and (step := reader.member(chain, str(position))) and step.job == old.id:
-                run.origin, run.due, run.result = step.run, step.ended, values.store(tx, run, "result", step.result)
+                result = Masks(reader, chain).result(step.result)
+                run.origin, run.due, run.result = step.run, step.ended, values.store(tx, run, "result", result)
                 run.sent_at = run.started = step.ended
                 interests.save(tx, run, _step_interest(chain, position, withdrawn=True))
         return run

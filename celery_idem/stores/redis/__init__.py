@@ -161,6 +161,12 @@ class RedisStore(Store):
     def page(self, index: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
         return _rows(self._run(_QUERIES, "page", index, start, end, limit))
 
+    def sift(
+        self, index: str, start: tuple[int, str], end: int, limit: int, needles: Sequence[str]
+    ) -> tuple[list[Row], tuple[int, str] | None]:
+        rows, last = self._run(_QUERIES, "sift", index, start, end, limit, needles)
+        return _rows(rows), (last[0], last[1].decode()) if last else None
+
     def count(self, spans: Sequence[tuple[str, int, int]], cap: int | None = None) -> list[int]:
         return list(self._run(_QUERIES, "count", spans))
 

@@ -49,8 +49,8 @@ function queries.indexes()
   return reply
 end
 
-function queries.page(name, start, stop, limit)
-  local index = short(name)
+-- The ids of a page, and the due time of the last.
+local function page_ids(index, start, stop, limit)
   local key, due, backwards = P .. 's:' .. index, start[1], stop < start[1]
   -- Bisect the rows that share the start's time: an `eta` can give it to any number of them.
   local low, high = call('ZCOUNT', key, '-inf', due - 1), call('ZCOUNT', key, '-inf', due)
@@ -61,12 +61,34 @@ function queries.page(name, start, stop, limit)
   end
   local first = backwards and call('ZCARD', key) - low or low
   local found = call(backwards and 'ZREVRANGE' or 'ZRANGE', key, first, first + limit - 1, 'WITHSCORES')
-  local reply = {}
+  local ids, last = {}, nil
   for i = 1, #found, 2 do
     local time = tonumber(found[i + 1])
-    if time == stop or (time > stop) == backwards then reply_row(reply, found[i], index) end
+    if time == stop or (time > stop) == backwards then ids[#ids + 1], last = found[i], time end
   end
+  return ids, last
+end
+
+function queries.page(name, start, stop, limit)
+  local index, reply = short(name), {}
+  for _, id in ipairs((page_ids(index, start, stop, limit))) do reply_row(reply, id, index) end
   return reply
+end
+
+function queries.sift(name, start, stop, limit, needles)
+  local index, reply, keys = short(name), {}, {}
+  local ids, last = page_ids(index, start, stop, limit)
+  for i, id in ipairs(ids) do keys[i] = P .. id end
+  for i, row in ipairs(#keys > 0 and call('MGET', unpack(keys)) or {}) do
+    local data = string.lower(string.sub(row or '', string.find(row or '', '{', 1, true) or 1))
+    for _, needle in ipairs(needles) do
+      if string.find(data, needle, 1, true) or string.find(ids[i], needle, 1, true) == 1 then
+        reply_row(reply, ids[i], index)
+        break
+      end
+    end
+  end
+  return {reply, #ids == limit and {last, ids[#ids]} or {}}
 end
 
 function queries.count(spans)

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from uuid import UUID
 
 from celery import Celery
-from celery.exceptions import TimeoutError
+from celery.exceptions import ImproperlyConfigured, TimeoutError
 from celery.result import assert_will_not_block
 from vine import promise
 
@@ -232,12 +232,17 @@ class Job(internals.Joinable, Generic[R]):
         propagate: bool = True,
         interval: float = 0.2,
         disable_sync_subtasks: bool = True,
+        callback: Callable[[str, Any], Any] | None = None,
+        on_interval: Callable[[], Any] | None = None,
+        on_message: Any = None,
         **ignored: Any,
     ) -> R:
         """Wait until the job has ended, and return its result or raise its error."""
         began, limit = monotonic(), timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if workflow := replaying.get():
             return workflow.get(self.id, limit, propagate)  # type: ignore[no-any-return]
+        if on_message:
+            raise ImproperlyConfigured("No messages are pushed to a Job. Poll it, or use AsyncResult(job.id).")
         if self.ignored:
             return None  # type: ignore[return-value]
         while (record := self._read()).phase not in ENDED:
@@ -248,11 +253,15 @@ class Job(internals.Joinable, Generic[R]):
             waited = monotonic() - began
             if limit is not None and waited >= limit:
                 raise TimeoutError(f"{record} is still {record.state} after {limit} s")
+            if on_interval:
+                on_interval()
             self._engine.sleep(min(0.001 + waited / 10, interval))
         outcome = self._outcome(record)
         self._tell_subscribers()
         if propagate and record.phase is not Phase.SUCCEEDED:
             raise outcome
+        if callback:
+            callback(self.id, outcome)
         return outcome  # type: ignore[no-any-return]
 
     wait = get
@@ -277,12 +286,7 @@ class Job(internals.Joinable, Generic[R]):
         return None
 
     def maybe_throw(self, propagate: bool = True, callback: Callable[[str, Any], Any] | None = None) -> Any:
-        if not self.ready():
-            return None
-        value = self.get(propagate=propagate)
-        if callback:
-            callback(self.id, value)
-        return value
+        return self.get(propagate=propagate, callback=callback) if self.ready() else None
 
     def members(self, state: str | None = None) -> Iterator["Job[Any]"]:
         """A flow's members in order, read a page at a time. Those of a chain appear as they are sent."""

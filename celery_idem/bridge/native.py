@@ -102,6 +102,8 @@ def adopt(
         if not passed_on:
             raise
         spec = _refused(config, this_send, args, kwargs, bad)
+    if type(retries := options.get("retries")) is int and 0 < retries < 2**31:
+        spec.attempts = retries
     if spec.error:
         with suppress(BadArguments):  # The job must not lose its tenant if a person retries it.
             spec.scope = engine.scopes.of(options)
@@ -217,7 +219,7 @@ def adopt_message(
 def _options(engine: Engine, name: str, args: Any, kwargs: Any, request: Mapping[str, Any]) -> dict[str, Any]:
     """The options of `apply_async` that would have made this message."""
     options = {ours: request.get(theirs) for ours, theirs in _CANVAS.items()}
-    options.update(eta=request.get("eta"), expires=request.get("expires"))
+    options.update(retries=request.get("retries"), eta=request.get("eta"), expires=request.get("expires"))
     options["time_limit"], options["soft_time_limit"] = request.get("timelimit") or (None, None)
     kept = ("argsrepr", "kwargsrepr", "shadow", "ignore_result", "root_id", "parent_id", "stamped_headers", "stamps")
     headers = {key: request[key] for key in (*kept, "replaced_task_nesting") if request.get(key) is not None}

@@ -125,6 +125,9 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
         if options.get("ignore_result", self.ignore_result) and not self.app.conf.task_always_eager:
             # The setting `task_ignore_result` is about a result backend, which a job with a key has never needed.
             job.ignored = self.key is PER_CALL or "ignore_result" in options or not self.app.conf.task_ignore_result
+        parent = self.key is PER_CALL and options.get("add_to_parent", True) and internals.worker_task()
+        if parent and self.app.conf.result_backend:
+            parent.add_trail(Job(job._engine, job.id))  # For its AsyncResult's `children`, without the arguments.
         return job
 
     # A send inside a transaction already waits for the commit.

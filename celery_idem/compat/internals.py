@@ -15,6 +15,7 @@ from celery.backends.cache import CacheBackend
 from celery.exceptions import InvalidTaskError, TimeLimitExceeded
 from celery.fixups.django import DjangoFixup
 from celery.result import ResultBase
+from celery.utils.functional import arity_greater
 from celery.worker import state, strategy
 from celery.worker.control import Panel
 from celery.worker.request import Request
@@ -113,7 +114,7 @@ class Traced(Task):  # type: ignore[misc]
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # Celery calls an errback in place, with objects that make no key, unless its header is a partial.
-        if "__header__" in vars(cls) and cls.key is not PER_CALL:
+        if "__header__" in vars(cls) and not (cls.key is PER_CALL and arity_greater(cls.__header__, 2)):
             cls.__header__ = staticmethod(partial(cls.__header__))
 
     @property

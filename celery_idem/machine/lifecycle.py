@@ -68,7 +68,7 @@ def become(tx: Transaction, run: Run, kind: type[R]) -> R:
 
 def start(tx: Transaction, run: Run, spec: JobSpec) -> None:
     if isinstance(run, Task):
-        run.expires = expiry_time(tx, spec)
+        run.expires, run.attempts = expiry_time(tx, spec), spec.attempts
     if error := spec.error or run.unbound or _lost_undo(tx, run):
         fail(tx, run, values.masked(tx, run, error))
     else:
@@ -143,7 +143,7 @@ def _end(tx: Transaction, run: Run, phase: Phase) -> None:
         let_go_of_batches(tx, run)
         if isinstance(run, Workflow):
             channels.note_ended(tx, run, resumable=phase is Phase.FAILED)
-    if run.announced:
+    if run.announced or (run.sent and isinstance(run, Task)):
         tx.unclosed.append(run)
     if run.next:
         _start_next(tx, run)

@@ -82,7 +82,7 @@ class Transaction:
         self.refusals = snapshot.refusals
         self.notified: dict[str, None] = {}
         self.signals: list[tuple[str, Run, Failure | None]] = []
-        self.unclosed: list[JobSpec | Run] = []  # Announced calls that will never run, and such runs as they end.
+        self.unclosed: list[JobSpec | Run] = []  # Calls that will never run, and ended runs, that Celery knows of.
         self.if_unrenewed: set[str] = set()
         self.if_unjoined: set[str] = set()
         self._snapshot, self._known = snapshot, snapshot.records

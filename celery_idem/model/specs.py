@@ -85,6 +85,7 @@ class JobSpec(Stored):
     ttl: float = DEFAULT_TTL
     fingerprint: str = ""  # The arguments behind an explicit idempotency key.
     fail_on_crash: bool = False
+    attempts: int = 0  # Already used, by a call that continues an earlier one.
     limits: tuple[LimitSpec, ...] = ()
     delay: float = 0
     at: int = 0

@@ -1,7 +1,7 @@
-"""Sends `task_postrun` for each id that a publish signal has announced, and that no tracer will report on.
+"""Tells Celery's signals and result backend of the ends that no tracer sees.
 
-An application that keeps a row for each task would otherwise show a merged call, or a step of a chain that has
-failed before it, as queued for ever.
+An application that keeps a row for each published task would otherwise show a merged call as queued for ever, and
+`AsyncResult(job.id)` would wait for ever on a job that was revoked or has replaced itself.
 """
 
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,8 @@ from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
 from celery import signals, states
+from celery.app.task import Context
+from celery.exceptions import TaskRevokedError
 
 from ..compat import internals
 from ..errors import IdemError
@@ -29,17 +31,29 @@ if TYPE_CHECKING:
 
 def close(engine: "Engine", unclosed: Iterable[JobSpec | Run]) -> None:
     """Takes calls that will never run, and runs that have just ended."""
-    for each in unclosed if signals.task_postrun.receivers else ():
+    run, watched = running.get(), bool(signals.task_postrun.receivers)
+    for each in unclosed:
         try:
-            if isinstance(each, JobSpec):
+            if isinstance(each, Task) and not (run and run.reports(each)):
+                _report(engine, each)
+            elif isinstance(each, JobSpec) and watched:
                 _send(engine, each, each.announced, states.IGNORED, None)
-            elif isinstance(each, Flow):
+            elif isinstance(each, Flow) and watched:
                 close(engine, _never_sent(engine, each))
-            elif isinstance(each, Task) and not ((run := running.get()) and run.reports(each)):
-                value = codec.load_error(each.error) if each.error else _decoded(engine, each.result, None)
-                _send(engine, each, traced_id(engine, each), each.state, value)
         except Exception:
-            log.exception("Cannot send task_postrun for job %s", each.id)
+            log.exception("Cannot tell Celery how job %s ended", each.id)
+
+
+def _report(engine: "Engine", job: Task) -> None:
+    task, stores = engine.app.tasks.get(job.task), bool(job.sent and engine.app.conf.result_backend)
+    if not task or not (stores or job.announced):
+        return
+    id, value = traced_id(engine, job), codec.load_error(job.error) if job.error else _decoded(engine, job.result, None)
+    if job.announced:
+        _send(engine, job, id, job.state, value)
+    if stores and not codec.loads(job.headers or "{}").get("ignore_result", task.ignore_result):
+        value = TaskRevokedError(str(value)) if job.state == states.REVOKED else value
+        task.backend.store_result(id, value, job.state, request=Context(id=id, task=job.task))
 
 
 def _never_sent(engine: "Engine", flow: Flow) -> list[JobSpec]:

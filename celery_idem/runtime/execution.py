@@ -144,8 +144,9 @@ class Execution:
         return request
 
     def reports(self, job: Task) -> bool:
-        """Whether Celery's tracer is about to report this end of this job."""
-        return bool(self._context and job.id == self.job.id and self.outcome and self.outcome.phase is job.phase)
+        """Whether it is up to this attempt to report the job's end: to the tracer, or to its only caller."""
+        own = job.id == self.job.id and self.outcome and self.outcome.phase is job.phase
+        return bool(own and (self._context or not (self.job.sent or self.job.announced)))
 
     def trace(self, tracer: Callable[..., Any], **extra: Any) -> None:
         """Run the job through Celery's tracer, which sends its signals and calls `traced`."""

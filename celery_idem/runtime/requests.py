@@ -44,8 +44,8 @@ def request_of(engine: "Engine", job: Task, worker: str) -> dict[str, Any]:
         "properties": {"correlation_id": id},
         "headers": {},
     }
-    if job.interests and job.parent:
-        request["root_id"] = request["parent_id"] = job.parent if job.interests[0].kind is not Kind.RELAY else None
+    if job.parent and job.interests and job.interests[0].kind is not Kind.RELAY:
+        request["root_id"] = request["parent_id"] = job.parent  # Its flow, unless a task sent that.
     if job.eta or job.expires:
         request.update(eta=_spelled(job.eta), expires=_spelled(job.expires))
     if job.headers or job.scope is not None:
@@ -53,7 +53,7 @@ def request_of(engine: "Engine", job: Task, worker: str) -> dict[str, Any]:
         headers = {**codec.loads(job.headers or "{}"), **engine.scopes.headers(job.scope)}
         request.update(headers, headers={name: value for name, value in headers.items() if name not in _NOT_CUSTOM})
         request["properties"].update(request.pop(PROPERTIES, ()))
-    request["id"], request["root_id"] = id, request["root_id"] or id
+    request["id"] = id
     return request
 
 

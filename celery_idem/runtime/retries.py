@@ -36,9 +36,8 @@ class AskedRetry:
         options: Mapping[str, Any],
     ) -> None:
         self._engine, self._job, self._call, self._options = engine, job, call, options
-        timing = JobSpec()
+        timing = self._timing = JobSpec()
         set_timing(timing, options, engine.app)
-        self._timing = timing
         self._delay = max(0, (timing.at - engine.clock.now()) / SECOND) if timing.at else timing.delay
         self.exception = Retry(exc=exc, when=options.get("eta", self._delay))
         self.polls = exc is None and sys.exc_info()[1] is None  # Nothing went wrong, so it wants a fresh look.
@@ -54,7 +53,8 @@ class AskedRetry:
         options.update(scope=job.scope or None, idempotency_key=id)
         spec = self._engine.configs[job.task].spec(*self._call, options, always_new)
         headers = {**codec.loads(job.headers or "{}"), **(options.get("headers") or {})}
-        return replace(spec, id=id, parent=job.id, headers=codec.dumps(headers, what="The headers"), numbered=True)
+        spec.headers = codec.dumps(headers, what="The headers")
+        return replace(spec, id=id, parent=job.id, attempts=job.attempts + 1, numbered=True)
 
     def outcome(self) -> Outcome:
         error = codec.dump_error(self.exception.exc or self.exception)
@@ -73,18 +73,13 @@ class AskedRetry:
 
     def send_apart(self, tx: Transaction) -> None:
         headers = {name: value for name, value in codec.loads(self.spec.headers).items() if name != ALIAS}
-        self._send(tx, replace(self.spec, headers=codec.dumps(headers)))
+        submit.request(tx, replace(self.spec, headers=codec.dumps(headers)))
 
     def send_late(self) -> None:
         """From a hook such as `on_failure`, when the job's end has been recorded: its key runs once more."""
         job = self._job
         spec = replace(self.spec, key=job.key, unscoped="", fingerprint=job.fingerprint, outdates=job.id)
-        self._engine.patiently(lambda: self._engine.transact(partial(self._send, spec=spec)))
-
-    def _send(self, tx: Transaction, spec: JobSpec) -> None:
-        run, merged = submit.request(tx, spec)
-        if not merged:
-            run.attempts = self._job.attempts + 1  # Or `max_retries` would never be reached.
+        self._engine.patiently(lambda: self._engine.transact(partial(submit.request, spec=spec)))
 
 
 def record_retries(tx: Transaction, job: Task, retries: Sequence[AskedRetry]) -> None:

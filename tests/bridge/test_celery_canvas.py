@@ -254,7 +254,7 @@ def test_a_rolling_deploy_loses_nothing_and_runs_nothing_unguarded(site, tmp_pat
     assert (converted.get(30), unknown.get(30)) == ("converted", 3)
     until(lambda: {"linked", "protocol 1"} <= set(ledger.values("echo")))
     assert sorted(ledger.values("echo")) == ["converted", "in flight", "linked", "protocol 1"]
-    assert {entry.attempt for entry in ledger.read()} == {1}
+    assert {entry.value: entry.attempt for entry in ledger.read() if entry.attempt != 1} == {"in flight": 2}
 
 
 @pytest.mark.stores("redis")

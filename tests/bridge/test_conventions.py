@@ -170,6 +170,20 @@ def test_what_cannot_work_as_in_celery_raises_and_names_the_remedy(local, define
 
 
 @in_memory
+def test_the_result_backend_hears_of_jobs_that_end_outside_a_worker_and_of_children(local, site):
+    local.configure(result_backend="cache+memory://")
+    replaced, parent, revoked, resolved, called = nested.delay(1), sender.delay(), *map(echo.delay, (1, 2, 3))
+    revoked.revoke(), resolved.resolve("by hand"), echo(3), echo(4)
+    local.drain()
+    result = site.app.AsyncResult
+    assert [result(job.id).get() for job in (replaced, resolved, called)] == [1, "by hand", 3]
+    with pytest.raises(TaskRevokedError):
+        result(revoked.id).get()
+    assert [child.get() for child in result(parent.id).children] == [[parent.id, parent.id]]
+    assert result(echo.delay(4).id).state == "PENDING"  # As in Celery, a direct call costs no write.
+
+
+@in_memory
 def test_task_received_is_sent_for_each_job(local):
     def received(request, **_):
         ledger.write("received", [request.id, request.name, request.args])

@@ -5,7 +5,6 @@ a relay: a small flow that waits for the job, and then does what Celery's tracer
 """
 
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -23,30 +22,20 @@ from ..compat import internals
 from ..errors import BadArguments, IdemError, StoreRefused, StoreUnavailable
 from ..machine import lifecycle, values
 from ..machine.transaction import Transaction
-from ..model import codec, repeats
+from ..model import codec
 from ..model.headers import ALIAS, PROPERTIES
 from ..model.housekeeping import RevokedId
-from ..model.keys import PER_CALL, as_id, digest, message_key
+from ..model.keys import PER_CALL, as_id, digest, message_key, scoped
 from ..model.rows import SECOND, Lane, Phase
 from ..model.runs import Replaced
 from ..model.specs import DEFAULT_TTL, Failure, JobSpec, Kind
-from ..runtime.calls import (
-    TICK,
-    Numbering,
-    TaskConfig,
-    add_headers,
-    always_new,
-    is_idempotent,
-    is_watched,
-    lineage,
-    properties_of,
-)
+from ..runtime.calls import TICK, Numbering, TaskConfig, add_headers, always_new, is_watched, lineage, properties_of
 from ..runtime.current import Calls, numbering, running
 from ..runtime.engine import Engine
 from ..runtime.execution import Replacing
 from ..runtime.relay import OWN_TASK
 from ..runtime.sending import send
-from . import beat
+from . import beat, chains
 
 _LINEAGE = ("root_id", "parent_id")
 REVOKED_FOR = 3 * 3600  # As long as a worker remembers a revoked id.
@@ -97,7 +86,7 @@ def adopt(
             spec = _refused(config, this_send, args, kwargs, error)
         else:
             spec = config.spec(args, kwargs, options, number if options.get("task_id") else numbering())
-            _check_chain(engine, spec, name, options.get("chain") or ())
+            spec = chains.checked(engine, spec, options, request, this_send if passed_on else None)
     except BadArguments as bad:
         if not passed_on:
             raise
@@ -119,7 +108,7 @@ def adopt(
     if passed_on and engine.transact(lambda tx: tx.peek(digest("revoked", id), RevokedId)).value:
         spec = replace_fields(spec, key=this_send, unscoped="", expires_in=None, expires_at=1, delay=0, at=0)
 
-    lane, call = Lane.parse(spec.lane), digest(message, spec.args)
+    lane, call = Lane.parse(spec.lane), scoped(digest(message, spec.args), spec.scope)
     routing = {key: value for key, value in lane.options.items() if "time_limit" not in key}
     relay = JobSpec(key=message_key(id), kind=Kind.RELAY, steps=(spec,), ttl=spec.ttl, fingerprint=call + this_send)
     relay.lane, relay.headers = str(Lane(Kind.RELAY.task, lane.queue, {**routing, "via": name})), spec.headers
@@ -151,18 +140,6 @@ def _numbering(delivered: Mapping[str, Any] | None) -> tuple[Numbering, bool]:
     if isinstance(tag := (request.get("properties") or {}).get("delivery_tag"), str):
         return request.setdefault("_idem_calls", Calls(digest(str(request["id"]), tag))), False
     return always_new, bool(request.get("redelivered") or (request.get("delivery_info") or {}).get("redelivered"))
-
-
-def _check_chain(engine: Engine, spec: JobSpec, name: str, rest: Sequence[Any]) -> None:
-    """Raise if one of Celery's chains asks twice for a keyed job, among the steps whose arguments are known."""
-    known = [sig for sig in rest if sig.get("immutable") and is_idempotent(engine.app.tasks.get(sig["task"]))]
-    counts, steps = Counter([name, *(sig["task"] for sig in known)]), [spec]
-    for sig in known:
-        if counts[sig["task"]] > 1:
-            with suppress(BadArguments):  # That step fails in its turn.
-                options = {"scope": spec.scope or None, **sig["options"]}
-                steps.append(engine.configs[sig["task"]].spec(sig["args"], sig["kwargs"], options, always_new))
-    repeats.check(steps)
 
 
 def _request(config: TaskConfig, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from msgspec.structs import replace
-
 from ..errors import KeyConflict
-from ..model import codec, repeats
+from ..model import repeats
 from ..model.headers import differing, has_own
 from ..model.interests import load_member
 from ..model.keys import digest
@@ -19,7 +17,7 @@ from .transaction import Transaction
 
 def check_headers(tx: Transaction, run: Run, spec: JobSpec) -> None:
     """Without scopes, a header may be all that tells one tenant's call from another's."""
-    if spec.scope is not None or tx.world.settings.scope is None:
+    if spec.scope is not None or tx.world.settings.scope is None or spec.outdates == run.id:
         return
     stored: JobSpec | Run = run
     if isinstance(run, Flow) and spec.steps:
@@ -58,9 +56,7 @@ def unless_repeated(tx: Transaction, chain: Chain, step: JobSpec) -> JobSpec:
     outer: Chain | None = chain
     while outer and not outer.ended:
         if not asked.isdisjoint(_keys(tx, outer.id, outer.cursor - 1)):
-            error, key = codec.dump_error(repeats.asked_twice(step)), digest(step.key, chain.seed, str(chain.cursor))
-            # With `given`, it counts as a step that could not be bound, which no retry runs.
-            return replace(step, key=key, error=error, given=step.given or "null")
+            return repeats.refused(step, digest(step.key, chain.seed, str(chain.cursor)), repeats.asked_twice(step))
         outer = tx.peek(outer.parent, Chain)
     return step
 

@@ -48,6 +48,8 @@ def assign(tx: Transaction, run: Run, spec: JobSpec) -> None:
     run.lane, run.headers, run.ttl, run.fingerprint = spec.lane, spec.headers, spec.ttl, spec.fingerprint
     if spec.given or run.given:
         run.given, run.unbound = values.store(tx, run, "given", spec.given), spec.error if spec.given else None
+    if spec.stays_failed:
+        run.unbound = spec.error
     if isinstance(run, Task):
         run.args, run.names = values.store(tx, run, "args", spec.args), spec.names
         run.fail_on_crash, run.limits = spec.fail_on_crash, spec.limits

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from ..errors import BadArguments
+from . import codec
 from .rows import Lane
 from .specs import JobSpec, Kind
 
@@ -17,6 +20,11 @@ def asked_twice(spec: JobSpec) -> BadArguments:
         f"A chain asks twice for the same job of {Lane.parse(spec.lane).task}, which would run only once. "
         "Give the two steps different arguments or idempotency keys, or give the task key=PER_CALL or ttl=0."
     )
+
+
+def refused(spec: JobSpec, key: str, error: BadArguments) -> JobSpec:
+    """A job that fails in the step's place."""
+    return replace(spec, key=key, error=codec.dump_error(error), stays_failed=True)
 
 
 def check(steps: Iterable[JobSpec], in_order: bool = True) -> dict[str, JobSpec]:

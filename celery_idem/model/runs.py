@@ -76,7 +76,7 @@ class Run(Record):
     announced: bool = False  # By Celery's publish signals: the run itself, or calls that are part of it.
     ttl: float = DEFAULT_TTL
     given: str = ""  # The result of the step before it, if it takes one.
-    unbound: Failure | None = None  # Why it could not take that result. It must not run without.
+    unbound: Failure | None = None  # Why it must not run, such as that it could not take that result.
     mode: Mode = Mode.RUN
 
     sent: bool = field(default=True, name="s")  # Someone wants it who will never withdraw, as a sender does not.

@@ -93,6 +93,7 @@ class JobSpec(Stored):
     expires_at: int = 0
     outdates: str = ""  # A run whose success does not count, such as that of a job which sends its own key.
     error: Failure | None = None  # The request was refused where no caller could be told.
+    stays_failed: bool = False  # No retry gets past that error, since the job would repeat another's work.
     steps: "tuple[JobSpec, ...]" = ()
     callbacks: "dict[str, JobSpec] | None" = None
     undo: "JobSpec | None" = None

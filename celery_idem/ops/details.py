@@ -45,6 +45,7 @@ class Line(Struct):
     arguments: str
     error: str
     attempts: int
+    scope: str | None = None
 
 
 class Try(Struct):
@@ -87,7 +88,18 @@ def line(engine: Engine, record: Run, shown: Shown | None = None) -> Line:
     time = None if record.phase is Phase.RUNNING else moment(record.time)
     when = relative(record.time, engine.clock.now()) if time else "running"
     call = _outline(record) if isinstance(record, Flow) else shown.call
-    return Line(record.id, lane.task, lane.queue, record.state, time, when, call, shown.error, record.attempts)
+    return Line(
+        record.id,
+        lane.task,
+        lane.queue,
+        record.state,
+        time,
+        when,
+        call,
+        shown.error,
+        record.attempts,
+        record.scope or None,
+    )
 
 
 def _outline(flow: Flow) -> str:

@@ -93,6 +93,7 @@ def details(found: Details, failed: Sequence[Line], story: Story | None = None) 
         "Task": job.task,
         "State": f"{job.state}, {job.when}",
         "Why": found.why,
+        "Scope": job.scope,
         "Queue": job.queue,
         "Arguments": job.arguments,
         "Result": found.result,

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from celery import Celery, signals
 from celery.app.routes import MapRoute
@@ -25,7 +25,9 @@ from ..model.retry import RetryPolicy, as_policies
 from ..model.rows import FOREVER, SECOND, Lane
 from ..model.specs import JobSpec, Kind, LimitSpec
 from .guards import replaying
-from .scopes import Scopes
+
+if TYPE_CHECKING:
+    from .scopes import Scopes
 
 BEAT = "celery_beat_task"
 TICK = "celery_idem_tick"  # The entry of beat, and the occasion on which it was fired.
@@ -50,7 +52,7 @@ def always_new(call: str) -> str:
 class TaskConfig:
     """A task's options, checked and merged with the settings."""
 
-    def __init__(self, task: Any, settings: Settings, scopes: Scopes) -> None:
+    def __init__(self, task: Any, settings: Settings, scopes: "Scopes") -> None:
         self.task, self.name, self.kind, self._scopes = task, task.name, task.idem_kind, scopes
         name = self.name
         configured = settings.for_task(name)
@@ -245,7 +247,7 @@ class TaskConfig:
 
 
 class TaskConfigs:
-    def __init__(self, app: Celery, settings: Settings, scopes: Scopes) -> None:
+    def __init__(self, app: Celery, settings: Settings, scopes: "Scopes") -> None:
         self._app, self._settings, self._scopes = app, settings, scopes
         self._configs: dict[str, TaskConfig] = {}
 

@@ -52,16 +52,19 @@ def note_sender(spec: JobSpec) -> None:
             note_sender(step)
 
 
-def _in_a_thread(call: str) -> str:
+def thread_starters() -> "dict[Execution, int]":
     """A call from outside any job, while a job is running, is most likely from a thread that its body started."""
-    known = slots.get() or internals.worker_task() or forks.is_own_thread()
-    if not (known or threading.current_thread() is threading.main_thread()):
-        for run, at_once in list(in_process.items()):
-            if at_once == 1:
-                return run.calls(call)
-            raise IdemError(
-                f"A thread sent a PER_CALL call while {run.job} was running, in a pool that runs several jobs in one "
-                "process. A retry would send it again. Start the thread's work with contextvars.copy_context().run, "
-                "or give the call an idempotency_key."
-            )
+    known = not in_process or slots.get() or internals.worker_task() or forks.is_own_thread()
+    return {} if known or threading.current_thread() is threading.main_thread() else dict(in_process)
+
+
+def _in_a_thread(call: str) -> str:
+    for run, at_once in thread_starters().items():
+        if at_once == 1:
+            return run.calls(call)
+        raise IdemError(
+            f"A thread sent a PER_CALL call while {run.job} was running, in a pool that runs several jobs in one "
+            "process. A retry would send it again. Start the thread's work with contextvars.copy_context().run, "
+            "or give the call an idempotency_key."
+        )
     return always_new(call)

@@ -10,6 +10,7 @@ from kombu.utils.imports import symbol_by_name
 
 from ..compat import internals
 from ..errors import BadArguments, ConfigError
+from .current import thread_starters
 
 T = TypeVar("T")
 LONGEST = 255
@@ -48,11 +49,11 @@ class Scopes:
         """The scope of a call that is made here and names none."""
         inherited = _inherited.get()
         if not self._given:
-            return inherited.scope if inherited else self._carried()
+            return inherited.scope if inherited else self._carried() or _of_thread()
         if inherited and self._glance() == inherited.found:
             return inherited.scope
         scope = self._ask()
-        return scope if scope or inherited else self._carried() or ""
+        return scope if scope or inherited else self._carried() or _of_thread() or ""
 
     def of(self, options: Mapping[str, Any]) -> str | None:
         """The scope of a call with these options of `apply_async`."""
@@ -101,6 +102,19 @@ class Scopes:
         task = internals.worker_task()
         name = task and (task.request.get(self.header) or (task.request.headers or {}).get(self.header))
         return self.named(name) if name else None
+
+
+def _of_thread() -> str | None:
+    """A thread that a body starts has neither the job's context nor the project's."""
+    for run, at_once in thread_starters().items():
+        if run.job.scope and at_once > 1:
+            raise BadArguments(
+                f"A thread sent a call for no tenant while {run.job} was running for one, in a pool that runs several "
+                "jobs in one process. Start the thread's work with contextvars.copy_context().run, or pass scope=."
+            )
+        if run.job.scope:
+            return run.job.scope
+    return None
 
 
 def _is_name(name: object) -> bool:

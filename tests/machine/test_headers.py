@@ -28,6 +28,13 @@ def sender(name):
         raise ConnectionError
 
 
+@idempotent_task
+def poll(name):
+    if not ledger.read("poll"):
+        poll.delay(name)
+    ledger.write("poll")
+
+
 def batch(headers):
     with Batch("upload") as filling:
         filling.add(echo.s(1).set(headers=headers))
@@ -97,6 +104,11 @@ def test_a_retried_senders_per_call_call_is_matched_whatever_its_headers(local):
     local.drain()
     assert job.successful()
     assert len(ledger.read("mail")) == 1
+
+
+def test_a_job_may_send_its_own_key_without_its_headers(local):
+    poll.apply_async(["one"], headers={"user": "ann"})
+    assert (local.drain(), len(ledger.read("poll"))) == (2, 2)
 
 
 def test_headers_that_an_app_adds_in_send_task_reach_the_job(local, site):

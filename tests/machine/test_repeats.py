@@ -1,5 +1,7 @@
 """A chain that asks twice for one keyed job is refused, where it used to skip the second step and report success."""
 
+import re
+
 import celery
 import pytest
 
@@ -26,6 +28,11 @@ def each_call(invoice):
 @idempotent_task(ttl=0)
 def each_change(invoice):
     return attempt.run(invoice)
+
+
+@celery.shared_task
+def plain(value):
+    return value
 
 
 KNOWN = {
@@ -64,6 +71,19 @@ def test_a_step_that_turns_out_equal_fails_its_chain_and_no_retry_runs_it(local,
             job.get(0)
     assert ledger.values("attempt") == [7]
     assert 2 not in ledger.values("echo")
+
+
+@in_memory
+@pytest.mark.parametrize("between", [echo, plain])
+def test_a_step_that_turns_out_equal_ends_one_of_celerys_chains(local, between):
+    celery.chain(attempt.si(7), attempt.si(8), between.si(7), attempt.s(), echo.si(2)).delay()
+    local.drain()
+    [refused] = find_jobs(attempt, "FAILURE")
+    assert re.search(REFUSAL, str(refused.result))
+    assert (ledger.values("attempt"), 2 in ledger.values("echo")) == ([7, 8], False)
+    find_jobs(state="FAILURE").retry()
+    local.drain()
+    assert ledger.values("attempt") == [7, 8]
 
 
 def test_on_real_workers_the_chain_fails_at_the_repeated_step_until_a_person_resolves_it(site):

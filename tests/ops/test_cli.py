@@ -66,6 +66,13 @@ def test_it_works_where_django_is_not_installed(local, site, tmp_path):
 
 
 @in_memory
+def test_a_job_is_shown_with_its_tenant(cli):
+    job = echo.apply_async([1], scope="north")
+    assert "Scope north" in " ".join(cli("show", job.id).split())
+    assert [line["scope"] for line in cli("list", "--json")] == ["north"]
+
+
+@in_memory
 def test_status_is_a_health_check(local, cli, tmp_path):
     assert cli("status").endswith("No queue is stalled.\n")
     broken.delay("a")

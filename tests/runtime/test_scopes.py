@@ -1,5 +1,6 @@
 """One tenant's call is never another's, with a project's own `scope` function."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -92,6 +93,12 @@ def sync(account, page):
     pass
 
 
+@idempotent_task(retry=RetryPolicy(attempts=1))
+def threaded(number):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(invoice.delay, number).result().scope
+
+
 @workflow
 def collect(number):
     invoice(number)
@@ -117,6 +124,7 @@ WAYS = {
     "batch": batch,
     "workflow": lambda n: collect.delay(n),
     "event": billed.publish,
+    "task id": lambda n: invoice.apply_async([n], task_id="sync"),
     "by name": lambda n: celery.current_app.send_task(invoice.name, [n]),
     "canvas": lambda n: celery.chain(plain.s(n - 2), plain.s(), invoice.s()).delay(),
 }
@@ -159,6 +167,15 @@ def test_what_a_job_sends_inherits_its_scope_unless_it_switches(scoped, left_beh
     with tenant(left_behind):
         scoped.drain()
     assert sorted(ledger.values("invoice")) == [["east", 1], ["north", 1], ["north", 2]]
+
+
+@pytest.mark.stores("redis")
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_a_thread_of_a_body_sends_for_the_jobs_tenant_or_raises(site, pool):
+    site.configure({"scope": f"{__name__}.current_tenant", "lease": 20}, imports=[__name__])
+    site.worker(pool=pool, wait=False)
+    found = [threaded.apply_async([1], scope=name).get(60, propagate=False) for name in ("north", "south")]
+    assert found == ["north", "south"] if pool == "prefork" else all("copy_context" in str(error) for error in found)
 
 
 @in_memory

@@ -15,6 +15,7 @@ from ..model.specs import DEFAULT_TTL, JobSpec, Kind
 from ..runtime.calls import Numbering, add_headers, always_new, set_timing
 from ..runtime.current import Calls, numbering
 from ..runtime.engine import Engine
+from ..runtime.eventloop import off_loop
 from ..runtime.guards import replaying
 from ..runtime.sending import send, weight
 from .job import Job
@@ -76,6 +77,10 @@ class Flow:
         return self.apply_async(args, kwargs)
 
     __call__ = delay
+
+    async def adelay(self, *args: Any, **kwargs: Any) -> Job[Any]:
+        """`delay()` for async code: it does not block the event loop."""
+        return await off_loop(Engine.of(app_of(self)), lambda: self.delay(*args, **kwargs))
 
     def apply_async(
         self, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None, **options: Any

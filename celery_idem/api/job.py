@@ -1,5 +1,6 @@
 """`Job`: a handle on one run of a job or flow, which stands in for Celery's AsyncResult."""
 
+import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import copy
@@ -44,6 +45,7 @@ from ..model.runs import Batch, BatchStatus, Flow, Group, Record, Relay, Run, Ta
 from ..model.specs import JobSpec, Kind
 from ..runtime.eager import eagerly
 from ..runtime.engine import Engine
+from ..runtime.eventloop import off_loop, refuse_to_block
 from ..runtime.guards import replaying
 from ..runtime.sending import Receipt
 
@@ -246,16 +248,11 @@ class Job(internals.Joinable, Generic[R]):
         if self.ignored:
             return None  # type: ignore[return-value]
         while (record := self._read()).phase not in ENDED:
-            if self._in_outbox and self._engine.transactions.is_open():
-                raise RuntimeError(f"{record} starts after this transaction commits, so it cannot be awaited in it")
-            if disable_sync_subtasks:
-                assert_will_not_block()
-            waited = monotonic() - began
-            if limit is not None and waited >= limit:
-                raise TimeoutError(f"{record} is still {record.state} after {limit} s")
+            refuse_to_block(record)
+            pause = self._pause(record, began, limit, disable_sync_subtasks)
             if on_interval:
                 on_interval()
-            self._engine.sleep(min(0.001 + waited / 10, interval))
+            self._engine.sleep(min(pause, interval))
         outcome = self._outcome(record)
         self._tell_subscribers()
         if propagate and record.phase is not Phase.SUCCEEDED:
@@ -265,6 +262,34 @@ class Job(internals.Joinable, Generic[R]):
         return outcome  # type: ignore[no-any-return]
 
     wait = get
+
+    async def aget(
+        self, timeout: float | timedelta | None = None, propagate: bool = True, *, disable_sync_subtasks: bool = True
+    ) -> R:
+        """`get()` for async code. While it waits it holds neither the event loop nor a thread."""
+        began, limit = monotonic(), timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+
+        def look() -> float:
+            if self.ignored or (record := self._read()).ended:
+                return 0
+            pause = self._pause(record, began, limit, disable_sync_subtasks)
+            self._engine.sleep(0)
+            return pause
+
+        while pause := await off_loop(self._engine, look):
+            await asyncio.sleep(min(pause, 0.2))
+        return await off_loop(self._engine, partial(self.get, limit, propagate))
+
+    def _pause(self, record: Run, began: float, limit: float | None, disable_sync_subtasks: bool) -> float:
+        """How long to wait before looking at an unfinished job again. Raises if the wait has to end."""
+        if self._in_outbox and self._engine.transactions.is_open():
+            raise RuntimeError(f"{record} starts after this transaction commits, so it cannot be awaited in it")
+        if disable_sync_subtasks:
+            assert_will_not_block()
+        waited = monotonic() - began
+        if limit is not None and waited >= limit:
+            raise TimeoutError(f"{record} is still {record.state} after {limit} s")
+        return 0.001 + waited / 10
 
     def then(self, callback: Any, on_error: Any = None, weak: bool = False) -> Any:
         """For ResultSet, which subscribes to its members. Nothing is pushed to a Job, so `get()` makes the call."""

@@ -20,7 +20,7 @@ from ..model.limits import Limit
 from ..model.retry import RetryPolicy
 from ..model.rows import PENDING, RETRY
 from ..model.specs import DEFAULT_TTL, JobSpec, Kind
-from ..runtime import direct
+from ..runtime import direct, eventloop
 from ..runtime.calls import add_headers
 from ..runtime.current import numbering, running
 from ..runtime.engine import Engine
@@ -98,6 +98,13 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
 
     def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         return self.apply_async(args, kwargs)
+
+    async def adelay(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        """`delay()` for async code: it does not block the event loop."""
+        return await eventloop.off_loop(Engine.of(self.app), lambda: self.delay(*args, **kwargs))
+
+    async def aapply_async(self, *args: Any, **options: Any) -> Job[R]:
+        return await eventloop.off_loop(Engine.of(self.app), lambda: self.apply_async(*args, **options))
 
     def apply_async(
         self,

@@ -1,8 +1,10 @@
 """Celery's private names are touched here and nowhere else. `required` lists them."""
 
 import threading
+from asyncio import _get_running_loop
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +17,7 @@ from celery.backends.cache import CacheBackend
 from celery.exceptions import InvalidTaskError, TimeLimitExceeded
 from celery.fixups.django import DjangoFixup
 from celery.result import ResultBase
+from celery.utils import threads
 from celery.utils.functional import arity_greater
 from celery.worker import state, strategy
 from celery.worker.control import Panel
@@ -62,6 +65,33 @@ def as_current(task: Any, request: Mapping[str, Any]) -> Iterator[None]:
     finally:
         task.pop_request()
         _state._task_stack.pop()
+
+
+def current_tasks() -> list[tuple[Any, Any]]:
+    """The tasks that are running here, outermost first, each with its request."""
+    return [(task, task.request) for task in _state._task_stack.stack]
+
+
+_async_body: ContextVar[object] = ContextVar("async_body", default=None)
+
+
+def _stack_owner() -> object:
+    return (_get_running_loop() and _async_body.get()) or threads.get_ident()
+
+
+@contextmanager
+def as_current_in_async(tasks: list[tuple[Any, Any]]) -> Iterator[None]:
+    """Celery keeps `current_task` and `task.request` by thread. Bodies that share a loop each get their own."""
+    _async_body.set(object())
+    with ExitStack() as undo:
+        for task, request in tasks:
+            for stack, value in (_state._task_stack, task), (task.request_stack, request):
+                if not hasattr(stack, "__ident_func__"):
+                    raise ConfigError(f"{task.name} is `async def`, which needs USE_FAST_LOCALS to be unset")
+                stack.__ident_func__ = _stack_owner
+                stack.push(value)
+                undo.callback(stack.pop)
+        yield
 
 
 def new_tracer(task: Any, eager: bool = False) -> Tracer:

@@ -29,7 +29,7 @@ class Schemas(Scopes):
         # Django gives an event loop a connection of its own, which the middleware has never seen.
         if asyncio._get_running_loop() and not running.get() and not self._ask():
             raise BadArguments(
-                "Async code cannot see the tenant's schema. Send the job through sync_to_async(), or pass scope=."
+                "Async code cannot see the tenant's schema. Use adelay() or sync_to_async(), or pass scope=."
             )
         return super().current()
 

@@ -2,19 +2,19 @@
 
 import os
 import threading
+from asyncio import AbstractEventLoop
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Executor
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import copy_context
 from functools import cached_property, partial
 from time import monotonic
 from typing import Any
 
-from asgiref.sync import SyncToAsync, async_to_sync, sync_to_async
+from asgiref.sync import AsyncToSync, SyncToAsync, sync_to_async
 from django.apps import apps
 from django.db import connections, router, transaction
 
-from ..compat.internals import patched
 from ..errors import ConfigError, StoreBusy, StoreUnavailable
 from ..model.keys import nonce
 from ..runtime.background import log
@@ -230,17 +230,15 @@ class DjangoTransactions(Transactions):
             if not each.in_atomic_block and (not running.get() or (spoilt and not each.is_usable())):
                 each.close_if_unusable_or_obsolete()
 
-    def tidy_for_async(self) -> None:
-        # Not waited for: the caller may be that very thread.
-        SyncToAsync.single_thread_executor.submit(copy_context().run, self.tidy)
+    def servers_loop(self) -> AbstractEventLoop | None:
+        thread = vars(SyncToAsync.threadlocal)
+        return thread.get("main_event_loop") if thread.get("main_event_loop_pid") == os.getpid() else None
 
-    def beside_async(self, run: Callable[[], T]) -> T:
-        # Under ASGI, `sync_to_async` comes back to the request's thread, and only `async_to_sync` serves it there.
-        loop = getattr(SyncToAsync.threadlocal, "main_event_loop", None)
-        if not (loop and loop.is_running()):
-            return run()
-        with patched(SyncToAsync.threadlocal, main_event_loop=loop):  # Each query puts the body's loop there.
-            return async_to_sync(sync_to_async(run, thread_sensitive=False), force_new_loop=True)()
+    def send_queries_to(self, thread: Executor) -> None:
+        AsyncToSync.executors.current = thread  # As `async_to_sync` does, which a soft time limit would cut off.
+
+    def as_query(self, work: Callable[[], T]) -> Awaitable[T]:
+        return sync_to_async(work)()
 
     def close(self) -> None:
         for outbox in self._outboxes.values():

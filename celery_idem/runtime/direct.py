@@ -15,6 +15,7 @@ from ..model import codec
 from ..model.keys import PER_CALL
 from ..model.rows import SKIPPED
 from ..model.runs import Run, Task
+from . import eventloop
 from .calls import TaskConfig, always_new
 from .current import numbering, running
 from .eager import eagerly
@@ -71,11 +72,9 @@ def call(engine: Engine, name: str, args: Sequence[Any], kwargs: Mapping[str, An
     config = engine.configs[name]
     direct = DirectCall(config, args, kwargs)
     if not engine.transactions.is_open():
-        if not config.is_async:
-            return _guarded(engine, direct)
-        if asyncio._get_running_loop():
-            return asyncio.to_thread(_in_thread, engine, direct)
-        return engine.transactions.beside_async(partial(_guarded, engine, direct))
+        if config.is_async and asyncio._get_running_loop():
+            return eventloop.direct_call(engine, partial(_guarded, engine, direct))
+        return _guarded(engine, direct)
     if not (config.task.atomic and engine.transactions.can_join()):
         raise RuntimeError(
             f"{name} was called inside a transaction, whose rollback would not undo it. "
@@ -89,17 +88,10 @@ def call(engine: Engine, name: str, args: Sequence[Any], kwargs: Mapping[str, An
             joined.reset(outside)
 
 
-def _in_thread(engine: Engine, direct: DirectCall) -> Any:
-    try:
-        return _guarded(engine, direct)
-    finally:
-        engine.transactions.tidy()  # The end of a request does not reach this thread's connections.
-
-
 def lease(engine: Engine) -> AbstractContextManager[str]:
     """A token for the caller: inside a job that job's own, which its worker also renews and reports."""
     run = running.get()
-    return nullcontext(run.job.token) if run else engine.leases.hold()
+    return nullcontext(run.job.token) if run and not run.done else engine.leases.hold()
 
 
 def _guarded(engine: Engine, direct: DirectCall) -> Any:

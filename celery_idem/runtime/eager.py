@@ -3,9 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -17,8 +15,9 @@ from ..machine.transaction import Transaction
 from ..model import codec
 from ..model.interests import load_member
 from ..model.rows import PENDING, WAITING, Phase
-from ..model.runs import Record, Run, Task
+from ..model.runs import Record, Run
 from ..model.workflows import Workflow
+from . import eventloop
 from .current import running
 from .engine import Engine, joined, local_jobs
 from .slices import run_claimed
@@ -49,20 +48,12 @@ def _running_here(engine: Engine, queue: list[str] | None) -> Iterator[bool]:
     reset = local_jobs.set(queue)
     try:
         yield queue is not None
-        if queue and asyncio._get_running_loop():  # Neither the ORM nor an async body can run in this thread.
-            with ThreadPoolExecutor(1) as executor:
-                executor.submit(copy_context().run, _run_in_thread, engine, queue).result()
+        if queue and asyncio._get_running_loop():  # The ORM cannot run in this thread.
+            eventloop.blocking_loop(engine, partial(_run_all, engine, queue))
         elif queue:
             _run_all(engine, queue)
     finally:
         local_jobs.reset(reset)
-
-
-def _run_in_thread(engine: Engine, queue: list[str]) -> None:
-    try:
-        _run_all(engine, queue)
-    finally:
-        engine.transactions.tidy()
 
 
 def _run_all(engine: Engine, queue: list[str]) -> None:
@@ -78,13 +69,9 @@ def _run_all(engine: Engine, queue: list[str]) -> None:
             queue += members
             if job:
                 ran[id] += not isinstance(job, Workflow)  # It has a pass for each step, and a limit of its own.
-                run = partial(run_claimed, engine, job, partial(_tracer, engine), limited=False, is_eager=True)
                 outside = running.set(None)
                 try:
-                    if type(job) is Task and engine.configs[job.task].is_async:
-                        engine.transactions.beside_async(run)
-                    else:
-                        run()
+                    run_claimed(engine, job, partial(_tracer, engine), limited=False, is_eager=True)
                 finally:
                     running.reset(outside)
 

@@ -27,6 +27,7 @@ from ..model.retry import jitter
 from ..model.rows import SECOND, Phase
 from ..model.runs import Record, Task
 from ..model.specs import Failure, JobSpec
+from . import eventloop
 from .background import log
 from .calls import TaskConfig
 from .current import Calls, in_process, running, slots
@@ -256,8 +257,7 @@ class Execution:
         try:
             value = self.config.task.idem_body(*args, **kwargs)
             if iscoroutine(value):
-                self.engine.transactions.tidy_for_async()
-                value = asyncio.run(self.engine.scopes.awaited(self.job.scope, value))
+                value = eventloop.run(self.engine, self.job.scope, value)
         except asyncio.CancelledError as error:
             raise RuntimeError(f"{self.job} was cancelled by its own event loop") from error
         finally:

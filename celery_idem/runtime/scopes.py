@@ -79,8 +79,9 @@ class Scopes:
             _inherited.reset(reset)
 
     async def awaited(self, scope: str | None, body: Awaitable[T]) -> T:
-        """The same for an async body, inside `entered`."""
-        return await body
+        """The same for an async body, in whose thread the project's function may give another answer."""
+        with self.entered(scope):
+            return await body
 
     def _ask(self) -> str:
         name = self._function()

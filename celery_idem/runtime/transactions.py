@@ -1,6 +1,8 @@
 """What the library asks of a framework's database transactions. Without Django there are none."""
 
-from collections.abc import Callable
+from asyncio import AbstractEventLoop
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
@@ -56,12 +58,16 @@ class Transactions:
     def tidy(self) -> None:
         """Close this thread's connections that are broken or past their age."""
 
-    def tidy_for_async(self) -> None:
-        """The same in the thread that runs the queries of async code, ahead of its next query."""
+    def servers_loop(self) -> AbstractEventLoop | None:
+        """The event loop that has put a sync view into this thread, if any."""
+        return None
 
-    def beside_async(self, run: Callable[[], T]) -> T:
-        """Make the run of an async body, in another thread if this one has to stay free for the body's queries."""
-        return run()
+    def send_queries_to(self, thread: Executor) -> None:
+        """Have this thread run the queries of the calling async code."""
+
+    def as_query(self, work: Callable[[], T]) -> Awaitable[T] | None:
+        """Do work in the thread that runs the calling async code's queries, if there is such a thread."""
+        return None
 
     def close(self) -> None:
         """Drop the idle connections to the outboxes."""

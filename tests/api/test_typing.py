@@ -31,6 +31,9 @@ USES = """\
 job_TASK: Job[str] = TASK.delay(order_id=1)
 text_TASK: str = TASK(1) + TASK.delay(1).get() + TASK.apply_async((1,), countdown=1).get()
 TASK.si(1).set(queue="low")
+async def sent_TASK() -> str: return await (await TASK.adelay(1)).aget()
+async def wrong_TASK() -> None: await TASK.adelay("1")  # arg-type
+async def awaited_TASK() -> int: return await (await TASK.adelay(1)).aget()  # return-value
 TASK.delay("1")  # arg-type
 TASK.delay()  # call-arg
 TASK.delay_on_commit("1")  # arg-type

@@ -244,7 +244,7 @@ def _rebuild(failure: Failure) -> Exception:
     )
     for way in ways:
         with suppress(Exception):
-            if describe(error := _with_attributes(way(), failure)) == failure.message:
+            if printable(str(error := _with_attributes(way(), failure)), 2000) == failure.message:
                 return error
     # A class that is written in C or Rust may allow none of that, as pydantic's ValidationError does not.
     base = next((base for base in (ValueError, TypeError, LookupError, OSError) if issubclass(kind, base)), Exception)

@@ -14,9 +14,7 @@ from uuid import UUID
 from celery import Celery
 from celery.exceptions import ImproperlyConfigured, TimeoutError
 from celery.result import assert_will_not_block
-from vine import promise
 
-from ..compat import internals
 from ..errors import JobNotFound
 from ..machine import actions, single
 from ..machine.members import error_of
@@ -48,19 +46,17 @@ from ..runtime.engine import Engine
 from ..runtime.eventloop import off_loop, refuse_to_block
 from ..runtime.guards import replaying
 from ..runtime.sending import Receipt
+from .results import CeleryResult
 
 R = TypeVar("R")
 PAGE = 200
 
 
-class Job(internals.Joinable, Generic[R]):
+class Job(CeleryResult, Generic[R]):
     """State and result are read from the store on each use."""
 
     duplicate = False  # The call that returned this was merged into a job that existed.
     ignored = False  # It was sent with `ignore_result`, so `get()` does not wait.
-    children = None
-    supports_native_join = False
-    _on_ready: Any = None
 
     def __init__(
         self,
@@ -88,12 +84,6 @@ class Job(internals.Joinable, Generic[R]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return get_job, (self.id,)
-
-    def as_tuple(self) -> tuple[Any, ...]:
-        """As Celery stores an AsyncResult: in a saved GroupResult, or as a task's result."""
-        return (self.id, None), None
-
-    __json__ = as_tuple
 
     @staticmethod
     def of(engine: Engine, spec: JobSpec, receipt: Receipt) -> "Job[Any]":
@@ -126,14 +116,6 @@ class Job(internals.Joinable, Generic[R]):
     @property
     def app(self) -> Celery:
         return self._engine.app
-
-    @property
-    def backend(self) -> Any:
-        return self.app.backend
-
-    @property
-    def task_id(self) -> str:
-        return self.id
 
     @property
     def name(self) -> str:
@@ -290,25 +272,6 @@ class Job(internals.Joinable, Generic[R]):
         if limit is not None and waited >= limit:
             raise TimeoutError(f"{record} is still {record.state} after {limit} s")
         return 0.001 + waited / 10
-
-    def then(self, callback: Any, on_error: Any = None, weak: bool = False) -> Any:
-        """For ResultSet, which subscribes to its members. Nothing is pushed to a Job, so `get()` makes the call."""
-        self._on_ready = self._on_ready or promise()
-        return self._on_ready.then(callback, on_error)
-
-    def _tell_subscribers(self, *_: Any) -> None:
-        on_ready, self._on_ready = self._on_ready, None
-        if on_ready:
-            on_ready(self)
-
-    def idem_meta(self) -> dict[str, Any] | None:
-        """The outcome as a result backend has it. Until there is one, that backend is asked to report it."""
-        if (record := self._read()).ended:
-            self._tell_subscribers()
-            return {"status": record.state, "result": self._outcome(record)}
-        self._in_backend = self.app.AsyncResult(self.id)
-        self._in_backend.then(self._tell_subscribers)
-        return None
 
     def maybe_throw(self, propagate: bool = True, callback: Callable[[str, Any], Any] | None = None) -> Any:
         return self.get(propagate=propagate, callback=callback) if self.ready() else None

@@ -9,6 +9,7 @@ import pytest
 from celery import chain, chord
 
 from celery_idem import PER_CALL, IdemError, RetryPolicy, idempotent_task
+from celery_idem.bridge.native import adopt_message
 
 from ..support import ledger, servers
 from ..support.ledger import until
@@ -106,3 +107,11 @@ def test_an_id_or_a_frozen_canvas_that_is_sent_again_runs_again(site, broker):
         assert [job.get(30) for job in jobs] == ["named"] * 2
         expected = sorted(["first", "last", "member", "body", "named", "named", "message"] * times)
         until(lambda: sorted(ledger.values("each")) == expected)  # noqa: B023
+
+
+@pytest.mark.stores("memory")
+def test_a_message_that_rabbitmq_marks_as_redelivered_is_a_copy_if_the_store_has_its_like(local):
+    for value, redelivered in ("a", True), ("a", True), ("a", False), ("a", True), ("b", True):
+        adopt_message(local.engine, each.name, [value], {}, {"id": "x", "delivery_info": {"redelivered": redelivered}})
+        local.drain()
+    assert ledger.values("each") == ["a", "a", "b"]

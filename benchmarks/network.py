@@ -1,7 +1,7 @@
 """Many slots, with the store and the broker a network away: `python -m benchmarks.network [--slots 100] ...`.
 
-A gevent worker takes on a backlog of jobs that wait for I/O. Its rate and its round trips are counted from the moment
-at which it is let loose, so they include the time that it takes to fill its slots.
+A gevent worker takes on a backlog of jobs that wait for I/O. Its rate includes the time that it takes to fill its
+slots. Its round trips are counted in the second half, when its connections are open.
 """
 
 import argparse
@@ -18,19 +18,19 @@ HEADS = {"none": "no limit", "loose": "a limit that never binds", "tight": "a li
 
 def measure(rig, task, most, options):
     """Jobs a second, and the round trips for each to the store and to the broker. `most` is a bound on the rate."""
-    count = round(most * options.seconds) + rig.setup["slots"]
+    count = round(most * options.seconds) + 3 * rig.setup["slots"]
     rig.signal(signal.SIGSTOP, rig.workers)
     rig.ask("backlog", count, task, options.body)
-    before = {name: delay.trips for name, delay in rig.delays.items()}
     rig.signal(signal.SIGCONT, rig.workers)
     began = monotonic()
-    sleep(options.seconds + options.body / 2)  # Slots that began together also end together: count between two ends.
+    sleep(options.seconds / 2 + options.body / 2)  # Slots that began together also end together: count between ends.
+    early, before = rig.ask("ran", count), {name: delay.trips for name, delay in rig.delays.items()}
+    sleep(options.seconds / 2)
     ran, took = rig.ask("ran", count), monotonic() - began - options.body / 2
+    trips = [(rig.delays[name].trips - before[name]) / max(1, ran - early) for name in ("store", "broker")]
     if rig.system == "idem":
-        rig.ask("abandon", task, 0)
-        sleep(options.body)
-    ended = max(1, rig.ask("ran", count))
-    return ran / took, *((rig.delays[name].trips - before[name]) / ended for name in ("store", "broker"))
+        rig.ask("abandon", task, options.body)
+    return ran / took, *trips
 
 
 def shown(figures, base=None):

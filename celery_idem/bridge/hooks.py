@@ -15,9 +15,11 @@ from ..runtime.busy import BusySignal
 from ..runtime.calls import is_idempotent
 from ..runtime.engine import Engine
 from ..runtime.monitoring import Events, announce, are_enabled
+from ..runtime.seats import Seats
 from ..runtime.sweeper import Sweeper
 from . import native
-from .messages import REPORTER, Wake, in_slice
+from .messages import in_slice
+from .wakes import REPORTER, Wake
 
 COLD_GRACE = 5  # Seconds that a cold shutdown gives the children to end.
 
@@ -33,6 +35,7 @@ class Upkeep(bootsteps.StartStopStep):  # type: ignore[misc]
         engine = Engine.of(worker.app)
         engine.scopes.verify()
         engine.waker.publisher.follow(worker)
+        engine.seats = Seats()  # Before the pool forks.
         for name, task in worker.app.tasks.items():
             if is_idempotent(task):
                 engine.configs[name]

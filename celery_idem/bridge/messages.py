@@ -1,11 +1,10 @@
 """The two kinds of message that reach an idempotent task: a wake-up, and a call from plain Celery."""
 
-import threading
 import time
 from contextvars import ContextVar
 from typing import Any
 
-from celery.exceptions import InvalidTaskError, TimeLimitExceeded, WorkerLostError
+from celery.exceptions import InvalidTaskError
 from celery.utils.functional import maybe_list
 from kombu.serialization import registry
 from kombu.utils.functional import LRUCache
@@ -14,19 +13,16 @@ from ..compat import internals
 from ..compat.publishing import HEADER
 from ..machine.attempts import CRASHES, Outcome
 from ..machine.lifecycle import revocation
-from ..model.keys import nonce
-from ..model.rows import Lane, Phase
-from ..runtime import forks
+from ..model.rows import Phase
 from ..runtime.background import log
 from ..runtime.current import running, slots
 from ..runtime.engine import Engine
-from ..runtime.leases import Lease, is_alive
-from ..runtime.monitoring import Events, announce, are_enabled
-from ..runtime.recovery import recover
-from ..runtime.slices import SHAREABLE, Slice
+from ..runtime.monitoring import announce
+from ..runtime.slices import Slice
 from . import native
+from .slots import Slots
+from .wakes import Wake
 
-REPORTER = "celery_idem reporter"
 PAUSE = 1  # Seconds before a call that could not be stored goes back to its queue.
 
 in_slice: ContextVar[dict[str, Any] | None] = ContextVar("in_slice", default=None)  # Its wake-up.
@@ -96,6 +92,7 @@ def strategy(task: Any, app: Any, consumer: Any, **_: Any) -> Any:
     """The worker's parent hands each of a task's messages to what this returns."""
     # A wake-up that is kept would be delivered again, and would hold up a cold shutdown.
     task.acks_late = False
+    sharing = vars(consumer).setdefault("idem_slots", Slots(Engine.of(app), consumer))
 
     def handle(message: Any, body: Any, ack: Any, reject: Any, callbacks: Any) -> None:
         try:
@@ -110,7 +107,13 @@ def strategy(task: Any, app: Any, consumer: Any, **_: Any) -> Any:
                 request.delivery_info["queue"] = internals.lasting_queue(consumer, message)
         except Exception as error:  # Any other error would stop this worker, and then the next.
             raise InvalidTaskError(f"A message for {task.name} is malformed: {error!r}") from None
-        request.queue_up(consumer, callbacks, bucket)
+        if bucket or not isinstance(request, Wake):
+            request.queue_up(consumer, callbacks, bucket)
+        elif sharing.absorbs(request):
+            request.acknowledge()
+        else:
+            sharing.watch(request)
+            request.queue_up(consumer, callbacks, None)
 
     return handle
 
@@ -130,68 +133,3 @@ class Call(internals.Message):
             self.acknowledge()
         else:
             self.reject(requeue=True)
-
-
-class Wake(internals.Message):
-    """A wake-up. The worker's parent renews the leases that are taken for it, and reports the death of its child."""
-
-    lease: Lease | None = None
-
-    def prepare(self, consumer: Any) -> Any:
-        """Check the header, and add what the slice needs to know of this worker. Returns a rate limit, if any."""
-        sent, worker = self.request_dict[HEADER], consumer.controller
-        lane = Lane.parse(sent["lane"])
-        if lane.options.get("via", lane.task) != self.task.name:
-            raise ValueError("it wakes another task")
-        if not all(type(number) is int and 0 <= number < 2**48 for number in (sent["number"], sent["pace"])):
-            raise ValueError("its numbers are out of range")
-        self.wake = {key: sent[key] for key in ("lane", "number", "pace")}
-        bucket = None if consumer.disable_rate_limits else consumer.task_buckets[lane.task]
-        limits = (worker.time_limit, worker.soft_time_limit)
-        self.wake.update(
-            token=nonce(),
-            worker=self.hostname,
-            slots=internals.slots(consumer.pool),
-            revoked_stamps=internals.revoked_stamps(),
-            alone=bool(bucket or worker.max_tasks_per_child or any(limit and limit < SHAREABLE for limit in limits)),
-            limit=min(filter(None, limits), default=None),
-            queues=[queue.name for queue in consumer.task_consumer.queues],
-            events=self.task.send_events and are_enabled(self.eventer),
-        )
-        self.request_dict[HEADER] = self.wake
-        return bucket
-
-    def on_accepted(self, pid: int, time_accepted: float) -> None:
-        if self.forked and not vars(self).get("ended"):
-            self.lease = Engine.of(self.app).leases.hold(self.wake["token"], pid)
-        super().on_accepted(pid, time_accepted)
-
-    def on_end(self, cause: BaseException | str | None, dying: bool) -> None:
-        self.acknowledge()
-        if cause is None:
-            self._release()
-            return
-        if not isinstance(cause, TimeLimitExceeded | WorkerLostError):
-            cause = WorkerLostError(f"It was stopped by {cause if isinstance(cause, str) else repr(cause)}.")
-        threading.Thread(target=self._report, args=(cause, dying), name=REPORTER, daemon=True).start()
-
-    def _release(self) -> None:
-        if self.lease:
-            self.lease.release()
-
-    def _report(self, cause: BaseException, dying: bool) -> None:
-        # Celery reports a time limit before it kills. A child that is not seen dead is left to its lease.
-        deadline = time.monotonic() + 5
-        while (alive := dying and is_alive(self.worker_pid)) and time.monotonic() < deadline:
-            time.sleep(0.02)
-        self._release()
-        if not alive:
-            self._recover(cause)
-
-    @forks.held_off()  # The pool is about to replace the child.
-    def _recover(self, cause: BaseException) -> None:
-        engine, token = Engine.of(self.app), self.wake["token"]
-        held = engine.patiently(lambda: engine.store.held(token))
-        engine.patiently(lambda: recover(engine, token, cause))
-        for row in held:
-            announce(engine, row.id, Events(self.app, self.hostname) if self.wake["events"] else None)

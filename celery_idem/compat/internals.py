@@ -2,12 +2,14 @@
 
 import threading
 from asyncio import _get_running_loop
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from copy import copy
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
+from uuid import uuid4
 from weakref import ref
 
 from celery import Task, _state, signals
@@ -18,7 +20,7 @@ from celery.exceptions import InvalidTaskError, TimeLimitExceeded
 from celery.fixups.django import DjangoFixup
 from celery.result import ResultBase
 from celery.utils import threads
-from celery.utils.functional import arity_greater
+from celery.utils.functional import arity_greater, noop
 from celery.worker import state, strategy
 from celery.worker.control import Panel
 from celery.worker.request import Request
@@ -179,6 +181,12 @@ class Message(Request):  # type: ignore[misc]
         request.consumer = consumer
         return request
 
+    def duplicate(self, headers: Mapping[str, Any]) -> Any:
+        """The same message with another id and these headers. It needs no acknowledgement."""
+        message = copy(self.message)
+        message.headers = {**message.headers, **headers, "id": str(uuid4())}
+        return self.received(self.task, self.consumer, message, None, noop, noop)
+
     def reject(self, requeue: bool = False) -> None:
         """A quorum queue drops a message that has come back too often, by default 20 times. A copy starts afresh."""
         if requeue and not self.acknowledged and self.message.headers.get(publishing.DELIVERIES):
@@ -275,6 +283,33 @@ def active_messages() -> list[Message]:
 
 def busy_slots() -> int:
     return len(state.active_requests)
+
+
+def reserved_messages() -> list[Any]:
+    """Those that run in this worker or wait for one of its slots, plain tasks too."""
+    return [message for message in list(state.requests.values()) if message in state.reserved_requests]
+
+
+def hand_to_pool(consumer: Any, messages: Sequence[Message]) -> None:
+    for message in messages:
+        state.task_reserved(message)
+    for message in messages:
+        consumer.on_task_request(message)
+
+
+def concurrency(consumer: Any) -> int:
+    return int(getattr(consumer.controller, "max_concurrency", None) or consumer.pool.limit)
+
+
+def queues(consumer: Any) -> list[str]:
+    """Those that a worker takes messages from. There are none once it is shutting down."""
+    stopping = state.should_stop is not None or state.should_terminate is not None
+    return [] if stopping or not consumer.task_consumer else [queue.name for queue in consumer.task_consumer.queues]
+
+
+def prefetches(consumer: Any) -> bool:
+    """Whether a worker receives messages while all of its slots are taken."""
+    return not (consumer.app.conf.worker_disable_prefetch or "solo" in type(consumer.pool).__module__)
 
 
 def bound_cold_shutdown(pool: Any, seconds: float) -> None:

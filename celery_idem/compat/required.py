@@ -31,7 +31,8 @@ DEFINED = {
     "celery.worker.request:Request": "_announce_cancelled _announce_revoked acknowledge acknowledged "
     "execute_using_pool message on_accepted on_failure on_success on_timeout reject request_dict send_event terminate "
     "time_start worker_pid",
-    "celery.worker.state": "active_requests revoked_stamps should_terminate task_ready task_reserved",
+    "celery.worker.state": "active_requests requests reserved_requests should_stop should_terminate task_ready "
+    "revoked_stamps task_reserved",
     "celery.worker.strategy": "hybrid_to_proto2 proto1_to_proto2",
     "kombu.transport.virtual:QoS": "ack",
 }

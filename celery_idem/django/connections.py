@@ -87,7 +87,7 @@ class PsycopgSession(Session):
     def query(self, statements: Sequence[Statement]) -> list[Result]:
         # An index can grow a thousandfold between two ANALYZEs, and the planner would then sort it for every page.
         # In a deadlock with a migration or a test's TRUNCATE, this side gives up before PostgreSQL picks a victim.
-        settings = ("enable_sort=off", "jit=off", "synchronous_commit=off", "lock_timeout=400")
+        settings = ("enable_sort=off", "enable_seqscan=off", "jit=off", "synchronous_commit=off", "lock_timeout=400")
         steer = [] if self.nested else [(f"SET LOCAL {setting}", ()) for setting in settings]
         return self.run([*steer, *statements])[len(steer) :]
 

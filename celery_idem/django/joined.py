@@ -10,7 +10,9 @@ from django.db import OperationalError, connections, transaction
 from ..errors import StoreBusy
 from ..stores import Change, Reply
 from .connections import Session
-from .store import JOB, PART, WAKEUPS, SqlStore
+from .scans import JOB
+from .store import PART, SqlStore
+from .wakeups import WAKEUPS
 
 T = TypeVar("T")
 LOCKED = (1205, 3572)  # A lock timeout, and MySQL's answer to NOWAIT.

@@ -84,7 +84,9 @@ class Part(models.Model):
 
 
 class Wakeups(models.Model):
-    index_name = ExactField(primary_key=True, max_length=640)
+    pk = models.CompositePrimaryKey("index_name", "step")
+    index_name = ExactField(max_length=640)
+    step = models.BigIntegerField()
     sent = models.BigIntegerField()
     seen = models.BigIntegerField()
     touched = models.BigIntegerField()

@@ -12,21 +12,20 @@ from msgspec.structs import astuple, replace
 
 from ..errors import ConfigError
 from ..model.keys import digest
-from ..model.rows import ENDINGS, NEVER, STATES, Counts, Index, Lane, Phase, Row
+from ..model.rows import ENDINGS, NEVER, STATES, Counts, Index, Lane, Row
 from ..model.stored import encode
-from ..stores import DROP_STEP, KEEP_DUE, Change, Claim, Part, Reply, Store, Wakeups, Write
+from ..stores import DROP_STEP, EVERY, KEEP_DUE, UNLIMITED, Change, Claim, Part, Reply, Span, Store, Wakeups, Write
 from ..stores.format1 import UNCONVERTED, OldStore
-from . import format1
+from . import format1, wakeups
 from .connections import Pool, Session, Statement, callers_session, marks
 from .limiters import Limiters
+from .scans import JOB, LEASED, TIMED, Scans
 
 T = TypeVar("T")
-JOB, PART, WAKEUPS = "celery_idem_jobs", "celery_idem_parts", "celery_idem_wakeups"
+PART = "celery_idem_parts"
 COUNTS = ("pending", "succeeded", "failed", "cancelled", "duplicates", "joined")
 ROW = f"id,version,index_name,due,token,{','.join(COUNTS)},data,job_key,started"
 READABLE = "task,queue,state,error,sent_at,ended_at"  # Only written, for those who read the table with the ORM.
-# Only running rows have tokens, so this range of the one index finds them.
-LEASED = f"index_name>'{Phase.RUNNING.value}|' AND index_name<'{Phase.RUNNING.value}}}'"
 LONGEST = 2**21  # Characters in one statement, give or take a value: MariaDB takes none above 16 MiB.
 IN_PIECES = "\x01"
 EPOCH = datetime(1970, 1, 1)
@@ -44,6 +43,7 @@ class SqlStore(Store):
         self._lock = "" if self._vendor == "sqlite" else " FOR UPDATE"
         self._skip = self._lock and " FOR UPDATE SKIP LOCKED"
         self._pool = Pool(alias, lease, self._resent)
+        self._scans = Scans(self._vendor, self._in_order, joined)
         self._last_claimed: dict[str, tuple[int, float]] = {}
 
     def _resent(self) -> None:
@@ -67,27 +67,31 @@ class SqlStore(Store):
         writes = sorted(change.writes, key=lambda w: (not w.version, w.takes_key, any(w.add), w.id))
         change = replace(change, writes=writes, checks=sorted(change.checks), counts=sorted(change.counts))
         change.limiters = sorted(change.limiters, key=lambda each: each.id)
-        return self._use(partial(self._commit, change))
+        floor = self._scans.floor(change.claim.index) if change.claim else 0
+        return self._use(partial(self._commit, change, floor))
 
-    def _commit(self, change: Change, session: Session) -> Reply:
+    def _commit(self, change: Change, floor: int, session: Session) -> Reply:
         claim, since = change.claim, 0
         if claim:
             # PostgreSQL's index keeps claimed rows until a vacuum. Going on from the last claim steps over them,
             # and starting afresh now and then finds rows whose commit came late.
             since, expires = self._last_claimed.get(claim.index, (0, 0))
             if time.monotonic() > expires:
-                since, expires = 0, time.monotonic() + 0.25
+                since, expires = floor, time.monotonic() + 0.25
         at_once = self._vendor == "postgresql" and not session.nested
-        reply = self._by_function(change, since, session) if at_once else self._by_statements(change, since, session)
+        if at_once:
+            reply = self._by_function(change, since, floor, session)
+        else:
+            reply = self._by_statements(change, since, session)
         if claim and (row := reply.claimed):
             self._last_claimed[claim.index] = row.due, expires
             row.version, row.index, row.due, row.token = change.version, claim.to, claim.until, claim.token
             row.started = row.started or claim.now
         return reply
 
-    def _by_function(self, change: Change, since: int, session: Session) -> Reply:
+    def _by_function(self, change: Change, since: int, floor: int, session: Session) -> Reply:
         labels = encode({write.index: _labels(write.index) for write in change.writes if write.index})
-        call = "SELECT celery_idem_commit_2(%s,%s,%s)::text", (json.encode(change).decode(), labels, since)
+        call = "SELECT celery_idem_commit_2(%s,%s,%s,%s)::text", (json.encode(change).decode(), labels, since, floor)
         if (text := session.run([call])[0].rows[0][0]) is None:
             return self._conflicts(change, session, [])
         conflicts, *applied = json.decode(text)
@@ -218,10 +222,13 @@ class SqlStore(Store):
             yield f"UPDATE {JOB} SET {sets[1:]} WHERE id=%s", (change.version, id) if add.open < 0 else (id,)
 
     def renew(self, tokens: Sequence[str], until: int) -> None:
+        floor = self._scans.floor()
+        leases = f"{TIMED} AND {LEASED} AND due>={floor:d}" if floor else LEASED
+
         def work(session: Session) -> None:
             # A row that is locked is being ended by its holder, and must not hold the others up.
-            find = f"SELECT id FROM {JOB} WHERE {LEASED} AND token IN ({marks(tokens)}) AND due<%s"
-            ids = [id for (id,) in session.run([(find, (*tokens, until))])[0].rows]
+            find = f"SELECT id FROM {JOB} WHERE {leases} AND token IN ({marks(tokens)}) AND due<%s"
+            ids = [id for (id,) in session.query([(find + " ORDER BY due" * bool(floor), (*tokens, until))])[0].rows]
             if ids:
                 lock = f"SELECT id FROM {JOB} WHERE id IN ({marks(ids)}) AND token IN ({marks(tokens)}){self._skip}"
                 ids = [id for (id,) in session.run([*session.begin, (lock, (*ids, *tokens))])[-1].rows]
@@ -231,23 +238,8 @@ class SqlStore(Store):
         self._use(work)
 
     def wakeups(self, news: Sequence[Wakeups], cap: int) -> list[Wakeups]:
-        greater = "CASE WHEN NEW>OLD THEN NEW ELSE OLD END"
-        values = {**dict.fromkeys(("sent", "seen", "touched"), greater), "pace": "COALESCE(NULLIF(NEW,0),OLD)"}
-        rows = sorted((h.index, h.sent, h.seen, h.touched, h.pace) for h in news if h.touched or h.pace)
-        statements = [statement for statement, _ in _in_lots(self._upsert(WAKEUPS, "index_name", values), rows)]
-        report = (
-            f"SELECT sent,seen,touched,pace,ready,oldest FROM (SELECT COUNT(*) AS ready,MIN(due) AS oldest FROM "
-            f"(SELECT due FROM {JOB} WHERE index_name=%s AND NOT EXISTS (SELECT 1 FROM {JOB} p WHERE p.id=%s) "
-            f"ORDER BY due LIMIT %s) a) b LEFT JOIN {WAKEUPS} h ON h.index_name=%s"
-        )
-        # Counting steps over the index entries of past jobs until the next vacuum, which can take milliseconds.
-        uncounted = f"SELECT sent,seen,touched,pace FROM {WAKEUPS} WHERE index_name=%s"
-        reports = [(report, (h.index, h.unless, cap, h.index)) if cap else (uncounted, (h.index,)) for h in news]
-        results = self._in_order(*statements, *reports)[len(statements) :]
-        return [
-            Wakeups(new.index, new.unless, *(value or 0 for row in rows for value in row))
-            for new, rows in zip(news, results, strict=True)
-        ]
+        floors = {new.index: self._scans.floor(new.index) for new in news if cap}
+        return self._use(partial(wakeups.exchange, news, cap, floors))
 
     def time(self) -> int:
         if self._vendor == "sqlite":
@@ -264,19 +256,11 @@ class SqlStore(Store):
     def held(self, token: str) -> list[Row]:
         return list(map(_row, self._query(f"SELECT {ROW} FROM {JOB} WHERE {LEASED} AND token=%s", token)))
 
-    def indexes(self) -> dict[str, int]:
-        # One probe for each name: MariaDB plans this by itself, and the others have to be told.
-        if self._mysql:
-            return dict(
-                self._query(f"SELECT index_name,MIN(due) FROM {JOB} FORCE INDEX ({JOB}_index) GROUP BY index_name")
-            )
-        sql = (
-            f"WITH RECURSIVE s(name) AS (SELECT (SELECT index_name FROM {JOB} ORDER BY index_name LIMIT 1) UNION ALL "
-            f"SELECT (SELECT index_name FROM {JOB} WHERE index_name>s.name ORDER BY index_name LIMIT 1) FROM s "
-            "WHERE s.name IS NOT NULL) "
-            f"SELECT name,(SELECT due FROM {JOB} WHERE index_name=s.name ORDER BY due LIMIT 1) FROM s"
-        )
-        return {index: due for index, due in self._in_order((sql, ()))[0] if due is not None}
+    def indexes(self, spans: Sequence[Span] = EVERY, limit: int = UNLIMITED) -> dict[str, int]:
+        return self._scans.indexes(spans, limit)
+
+    def active(self, now: int) -> dict[str, int]:
+        return self._scans.active(now)
 
     def page(self, index: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
         beyond, within, order = ("<", ">=", " DESC") if end < start[0] else (">", "<=", "")

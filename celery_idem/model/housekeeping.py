@@ -6,7 +6,7 @@ from .keys import digest
 from .limiters import LimiterState
 from .runs import Record
 
-TURN = digest("turn")  # The id of the one SweepTurn.
+TURN = digest("turn")  # The id of the one SweepTurn, and the name under which the turns are numbered.
 
 
 class Limiter(Record, tag="limiter"):
@@ -49,6 +49,6 @@ class RevokedId(Record, tag="revoked_id"):
 
 
 class SweepTurn(Record, tag="sweep_turn"):
-    """Its `due` is when the sweepers' latest turn began."""
+    """What every sweeper has to know on its turn."""
 
     grace_until: int = 0  # After an outage, no lease is taken back before this time.

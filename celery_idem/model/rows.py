@@ -50,6 +50,8 @@ STATES = {
 }
 ENDINGS = {SUCCESS: Phase.SUCCEEDED, FAILURE: Phase.FAILED, REVOKED: Phase.CANCELLED}
 ENDED = frozenset({*ENDINGS.values(), Phase.FORGOTTEN})
+# What a sweeper looks at on every turn. PostgreSQL has an index whose condition lists them in this order.
+ACTIVE = (Phase.READY, Phase.LATER, Phase.BACKOFF, Phase.RUNNING, Phase.PARKED, Phase.UPKEEP)
 WAITING = frozenset({Phase.READY, Phase.LATER, Phase.BACKOFF, Phase.HELD})
 
 

@@ -5,7 +5,7 @@ from time import monotonic
 
 from ..model.housekeeping import TURN
 from ..model.rows import SECOND
-from ..stores import Store
+from ..stores import Store, Wakeups
 
 FRESH = 10  # Seconds for which a sample is trusted.
 QUICK = 0.005
@@ -38,7 +38,7 @@ class Clock:
         self._expires = 0
 
     def _sample(self) -> None:
-        turn = self._store.read([TURN]).get(TURN)
+        (turn,) = self._store.wakeups([Wakeups(TURN, "")], 0)
         samples = []
         for _ in range(3):
             before, time, after = monotonic(), self._store.time(), monotonic()
@@ -46,7 +46,7 @@ class Clock:
             if after - before < QUICK:
                 break
         took, offset = min(samples)
-        elapsed, reached = monotonic() * SECOND, turn.due - self.ahead if turn else 0
+        elapsed, reached = monotonic() * SECOND, turn.touched - self.ahead
         if 0 < reached - (elapsed + offset) < LARGEST_STEP:
             # The turn is up to a second old, and a process that knows the time better does not go back to it.
             own = max(elapsed + self._offset, elapsed * SLOW + self._slow_offset)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from typing import Any, Generic, TypeVar
 
@@ -34,6 +34,7 @@ from .clock import Clock
 from .guards import refuse_in_workflow, replaying
 from .leases import Leases
 from .scopes import Scopes
+from .seats import Seats
 from .transactions import Transactions
 from .tries import Tries
 from .waker import Waker
@@ -71,7 +72,7 @@ class Engine:
         self.transactions = _transactions(self)
         self.store = store or (self.transactions.open_store() if settings.store == "django" else open_redis(settings))
         self.clock = Clock(self.store)
-        self.leases = Leases(self.store, self.clock, settings.lease, self._ask_for_grace)
+        self.leases = Leases(self.store, self.clock, settings.lease, self.ask_for_grace)
         self.waker = Waker(app, self.store, self.clock, settings.lease, partial(self.run_due, wait=False))
         self.scopes = scopes_for(settings)
         self.configs = calls.TaskConfigs(app, settings, self.scopes)
@@ -93,12 +94,18 @@ class Engine:
         engine: Engine = state["idem_engine"]
         return engine
 
-    def _ask_for_grace(self) -> None:
+    def ask_for_grace(self) -> None:
+        """Have no lease taken back until its holder has had a lease's time to renew it."""
+
         def decide(tx: Transaction) -> None:
             turn = tx.get(TURN, SweepTurn) or tx.create_own(SweepTurn, TURN, Phase.FLAG)
             turn.grace_until = self.leases.until()
 
         self.transact(decide, wait=False)
+
+    @cached_property
+    def seats(self) -> Seats:
+        return Seats()
 
     def _wait(self, seconds: float) -> None:
         self.waker.hurry()
@@ -227,7 +234,7 @@ class Engine:
             elif record.phase is Phase.READY:
                 self.waker.poke(record.lane)
             elif tx.now < record.due < tx.now + SECOND and record.phase is not Phase.RUNNING:
-                self.waker.remind(record.id, (record.due - tx.now) / SECOND)
+                self.waker.remind(record.id, (record.due - tx.now) / SECOND, record.phase)
         if tx.limiters and local is None:
             self._wake_for_limiters(tx, reply)
         if follow and done.unfinished:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from math import inf
 from time import monotonic
 from typing import Any
 
@@ -25,9 +24,19 @@ from .limits import limits_of
 from .monitoring import Events, announce
 from .recovery import recover
 from .replay import Pass
+from .seats import EMPTY, FOUND
 from .waker import GAP, SLICE, place
 
-SHAREABLE = 100 * SLICE  # A time limit covers the whole message, so a shorter one means one job for each.
+LASTING, LONGEST = 1, 30  # Seconds: a slice that counts as long, and the most that one is extended to.
+CATCH_UP = 5  # The longest that a worker with one slot gives to jobs, after plain tasks have had it.
+
+_last_ended = monotonic()  # This process's latest slice.
+
+
+def longest_slice(lane: str, *time_limits: float | None) -> float:
+    """A time limit covers the whole message, so a slice takes a hundredth of it at most. 0 means one job."""
+    longest = min([LONGEST, *(limit / 100 for limit in (*_time_limits(lane), *time_limits) if limit)])
+    return longest if longest >= SLICE else 0
 
 
 def run_claimed(
@@ -90,9 +99,10 @@ class Slice:
         self._engine, self._wake, self._worker = engine, wake, worker
         self._lane, self._token = wake["lane"], wake["token"]
         self._limits = _time_limits(self._lane)
-        self._shareable = not wake["alone"] and all(not limit or limit >= SHAREABLE for limit in self._limits)
+        self._shareable, self._seat = bool(wake["longest"]), wake["seat"]
+        self._began = self._tidied = monotonic()
         # Slow jobs get a message each. If they turn out to be short, those messages must not all become slices.
-        self._deadline = monotonic() + SLICE * (self._shareable and wake["pace"] < SLICE * SECOND)
+        self._length = SLICE * (wake["pace"] < SLICE * SECOND)
         self._events = Events(engine.app, worker) if wake["events"] else None
         # What the latest commit did about the next job: took this step, or asked the lane.
         self._followed, self._asked = "", False
@@ -101,27 +111,43 @@ class Slice:
 
     def run(self) -> None:
         engine, wake = self._engine, self._wake
-        began, resends = monotonic(), engine.store.resends
+        resends = engine.store.resends
         with engine.leases.hold(self._token):
             try:
                 self._work()
             except StoreUnavailable:
+                engine.seats.findings[self._seat] = EMPTY
                 engine.store.resends += 1  # The jobs are in the store, and a sweeper will send another message.
             if engine.store.resends != resends:  # A reply may have been lost, and a claim with it.
                 engine.patiently(lambda: recover(engine, self._token, None))
-        took = monotonic() - began
-        if self._claimed:
+        global _last_ended
+        _last_ended = monotonic()
+        took = _last_ended - self._began
+        if self._claimed and wake["number"]:
             pace = max(1, round((took / self._claimed if self._shareable else SLICE) * SECOND))
             if not pace / 2 < wake["pace"] < pace * 2 or (pace < SLICE * SECOND) != (wake["pace"] < SLICE * SECOND):
                 engine.waker.poke(self._lane, pace=pace, after=GAP)
-        if self._emptied and took < GAP:
+        if self._emptied and took < GAP and wake["number"]:
             engine.waker.poke(self._lane, seen=wake["number"], calm=True)
+
+    def _is_over(self) -> bool:
+        took = monotonic() - self._began
+        return took >= self._wake["longest"] or (
+            took >= self._length and not self._engine.seats.is_extended(self._seat)
+        )
 
     def _work(self) -> None:
         job, cached = self._from_lane(self._engine.transact(self._claim))
-        # Unless the lane is emptied first, other slots are called in while this one works.
-        self._engine.waker.poke(self._lane, seen=self._wake["number"], after=GAP)
+        if self._wake["number"]:  # Unless the lane is emptied first, other workers are called in while this one works.
+            self._engine.waker.poke(self._lane, seen=self._wake["number"], after=GAP)
+        if self._wake["only_slot"] and self._wake["at"]:
+            # One slot cannot be halved, so jobs get it for as long as plain tasks have just kept them waiting.
+            waited = min(self._began - _last_ended, (self._engine.clock.now() - self._wake["at"]) / SECOND, CATCH_UP)
+            self._length = max(self._length, waited if waited > SLICE else 0)
         while job:
+            if monotonic() > self._tidied + SLICE:  # As between messages: a broken connection must not fail many jobs.
+                self._engine.transactions.tidy()
+                self._tidied = monotonic()
             self._followed, self._asked = "", False
             run = run_claimed(
                 self._engine,
@@ -138,12 +164,12 @@ class Slice:
     def _host(self) -> Host | None:
         """A workflow's pass may stay beyond the slice, for a hundredth of the message's time limit at most."""
         run = partial(run_claimed, self._engine, tracer=self._tracer, worker=self._worker, events=self._events)
-        limit = min(filter(None, (*self._limits, self._wake.get("limit"))), default=inf)
-        return Host(self._can_follow, run, limit * SLICE / SHAREABLE) if self._shareable else None
+        return Host(self._can_follow, run, self._wake["longest"]) if self._shareable else None
 
     def _from_lane(self, done: Done[Any]) -> tuple[Run | None, list[Record]]:
         self._claimed += bool(done.claimed)
         self._emptied = not done.claimed
+        self._engine.seats.findings[self._seat] = FOUND if done.claimed else EMPTY
         return done.claimed, []
 
     def _after(self, done: Done[bool] | None) -> tuple[Run | None, list[Record]]:
@@ -153,7 +179,7 @@ class Slice:
             return step, [record for record in done.written if isinstance(record, Chain | Workflow)]
         if done and self._asked:
             return self._from_lane(done)
-        if monotonic() >= self._deadline:
+        if self._is_over():
             return None, []
         return self._from_lane(self._engine.transact(self._claim))
 
@@ -166,7 +192,7 @@ class Slice:
     def _next(self, tx: Transaction) -> None:
         """Take the next job in the commit that records this one: a step that it made ready, or the lane's first."""
         self._followed, self._asked = "", False
-        if monotonic() >= self._deadline:
+        if self._is_over():
             return
         for job in tx.written():
             if isinstance(job, Task) and self._can_follow(job) and not tx.get(pause_id(job.task), Record, guess=True):

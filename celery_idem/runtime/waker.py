@@ -1,6 +1,5 @@
 """Sends the messages that wake workers: as few as keep every slot busy. Losing one only costs time."""
 
-import heapq
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -8,6 +7,7 @@ from math import ceil
 from time import monotonic, sleep
 
 from celery import Celery
+from kombu.utils.functional import LRUCache
 from msgspec import Struct
 
 from ..compat.publishing import Publisher
@@ -17,34 +17,35 @@ from ..model.rows import SECOND, Index, Lane, Phase
 from ..stores import Store, Wakeups
 from .background import Background, log
 from .clock import Clock
+from .reminders import Reminders
 
-SLICE = 0.05  # How long a woken worker goes on claiming jobs.
+SLICE = 0.05  # How long a woken worker goes on claiming jobs, unless its slice is extended.
 GAP = 0.01  # How long a woken worker tries to empty its lane alone.
 STREAM = 0.025  # A stream of sends is looked at this often, since a message costs as much as ten short jobs.
 BURST = 4  # This many sends in that time are a stream.
-FEW = 8  # Messages on the way for short jobs. More would keep other tasks on the queue waiting.
-MANY = 1000  # The same for jobs that each need a message.
+CAP = 8  # A lane's messages on their way. Each can fill a worker, and more would keep plain tasks waiting.
+RELAY = 2  # Of those, how many a worker sends at a time. Each worker that they wake does the same.
+COUNT = 1000  # Jobs are counted this far.
 
 
 class Poke(Struct):
     at: float
+    most: int = 0  # Messages to send.
     seen: int = 0
     pace: int = 0
-    early: bool = False  # A job is about to arrive.
+    fresh: bool = False  # A job has just become ready.
+    early: bool = False  # A job is about to.
     calm: bool = False  # A worker has just emptied the lane, and whoever fills it will poke.
 
 
-def wanted(wakeups: Wakeups, now: int, lease: float) -> int:
+def wanted(lane: Wakeups, now: int, lease: float) -> int:
     """How many more messages a lane needs."""
-    per_message = max(1, int(SLICE * SECOND // wakeups.pace)) if wakeups.pace else 1
-    need = min(ceil(wakeups.ready / per_message), MANY if wakeups.pace >= SLICE * SECOND else FEW)
-    # Queues are first in, first out: what was sent before the latest message seen is not coming any more.
-    coming = max(0, wakeups.sent - wakeups.seen)
-    if need > coming or not need:
-        # At most twice as many at a time: one slow run, such as a process's first, must not flood the queue.
-        return min(max(need - coming, 0), max(coming, FEW))
+    per_message = max(1, int(SLICE * SECOND // lane.pace)) if lane.pace else 1
+    need = min(ceil(lane.ready / per_message), CAP)
+    if need > lane.coming or not need:
+        return max(need - lane.coming, 0)
     # Those on the way may be lost, or no worker may be listening. One more tells, and ever more rarely.
-    return int(now - wakeups.touched > min(max((now - wakeups.oldest) / 2, SECOND), lease * SECOND))
+    return int(abs(now - lane.touched) > min(max((now - lane.oldest) / 2, SECOND), lease * SECOND))
 
 
 class Waker(Background):
@@ -53,36 +54,46 @@ class Waker(Background):
     def __init__(
         self, app: Celery, store: Store, clock: Clock, lease: float, advance: Callable[[Sequence[str]], None]
     ) -> None:
-        self._store, self._clock, self._lease, self._run_due = store, clock, lease, advance
+        self._store, self._clock, self._lease = store, clock, lease
+        # A thread for each, so that a long flow or many limiters hold up neither a short retry nor a message.
+        self._jobs, self._chores = Reminders(advance), Reminders(advance)
         self.publisher = Publisher(app)
         super().__init__()
 
     def reset(self) -> None:
         super().reset()
         self._pokes: dict[str, Poke] = {}
-        self._reminders: list[tuple[float, str]] = []
+        self._paces = LRUCache(4096)
         self._sends: deque[float] = deque([0.0] * BURST, BURST)  # When the latest jobs became ready.
         self._last_round = self._quiet_until = 0.0
         self._busy = False
         self.publisher.reset()
 
-    def poke(self, lane: str, seen: int = 0, pace: int = 0, after: float = 0, calm: bool = False) -> None:
-        """Have a lane looked at, and pass on what a worker has learnt of it."""
-        new = Poke(monotonic() + after, seen, pace, calm=calm)
+    def stop(self) -> None:
+        super().stop()
+        self._jobs.stop()
+        self._chores.stop()
+
+    def poke(
+        self, lane: str, seen: int = 0, pace: int = 0, after: float = 0, calm: bool = False, quiet: bool = False
+    ) -> None:
+        """Have a lane looked at, and pass on what a worker has learnt of it. A `quiet` poke only does the latter."""
+        new = Poke(monotonic() + after, 0 if quiet else RELAY, seen, pace, calm=calm)
         with self._lock:
             if not (seen or pace or after):
                 self._sends.append(new.at)
-                new.at = max(new.at, self._quiet_until)
-            old = self._pokes.get(lane)
-            if old:
-                new = Poke(min(old.at, new.at), max(old.seen, seen), pace or old.pace, calm=calm)
+                new = Poke(max(new.at, self._quiet_until), CAP, fresh=True)
+            if old := self._pokes.get(lane):
+                new.at, new.most, new.seen = min(old.at, new.at), max(old.most, new.most), max(old.seen, seen)
+                new.pace, new.fresh = pace or old.pace, new.fresh or old.fresh
             self._pokes[lane] = new
         if not old or new.at < old.at:
             self.nudge()
 
     def expect(self, lane: str) -> None:
         """Poke for a job that is not stored yet. In a stream of sends, workers are awake anyway."""
-        if monotonic() - self._last_round > STREAM and not self._pokes:
+        is_short = 0 < self._paces.get(lane, 0) < SLICE * SECOND  # A slow lane's messages may be rationed.
+        if is_short and monotonic() - self._last_round > STREAM and not self._pokes:
             with self._lock:
                 self._pokes.setdefault(lane, Poke(0, early=True))
             self.nudge()
@@ -97,12 +108,8 @@ class Waker(Background):
                     poke.at = 0
             self.nudge()
 
-    def remind(self, id: str, after: float) -> None:
-        """Advance a record on time, which the sweeper would do up to a tick late."""
-        with self._lock:
-            if len(self._reminders) < MANY:
-                heapq.heappush(self._reminders, (monotonic() + after + 0.0005, id))
-        self.nudge()
+    def remind(self, id: str, after: float, phase: Phase = Phase.UPKEEP) -> None:
+        (self._jobs if phase in (Phase.LATER, Phase.BACKOFF) else self._chores).add(id, after)
 
     def flush(self) -> None:
         deadline = monotonic() + 1
@@ -116,42 +123,50 @@ class Waker(Background):
             pokes = {lane: self._pokes.pop(lane) for lane, poke in list(self._pokes.items()) if poke.at <= now}
             if pokes and self._sends[0] > now - STREAM:
                 self._quiet_until = now + STREAM
-            due = []
-            while self._reminders and self._reminders[0][0] <= now:
-                due.append(heapq.heappop(self._reminders)[1])
         try:
             if pokes:
                 self._wake(pokes)
-            self._run_due(list(dict.fromkeys(due)))
         except StoreUnavailable as error:
             log.warning("Leaving it to the sweeper to wake workers: %s", error)
         finally:
             self._busy = False
         with self._lock:
-            times = [poke.at for poke in self._pokes.values()] + [at for at, _ in self._reminders[:1]]
-        return max(0, min(times) - monotonic()) if times else None
+            return max(0, min(poke.at for poke in self._pokes.values()) - monotonic()) if self._pokes else None
 
     def _wake(self, pokes: dict[str, Poke]) -> None:
+        """A message is sent only with a number from the store, so that all senders together keep to the cap."""
         now, self._last_round = self._clock.now(), monotonic()
-        news = [
-            Wakeups(*place(lane), seen=poke.seen, touched=now if poke.seen else 0, pace=poke.pace)
-            for lane, poke in pokes.items()
-        ]
-        sent, cap = [], 0 if all(poke.early for poke in pokes.values()) else MANY
-        for (lane, poke), wakeups in zip(pokes.items(), self._store.wakeups(news, cap), strict=True):
-            if poke.early and 0 < wakeups.pace < SLICE * SECOND:  # Not for slow lanes, where a message may be rationed.
-                wakeups.ready, wakeups.oldest = max(wakeups.ready, 1), wakeups.oldest or now
-            count, first = wanted(wakeups, now, self._lease), max(wakeups.sent, wakeups.seen) + 1
-            if count and poke.calm:
+        asks = {
+            lane: Wakeups(*place(lane), seen=poke.seen, touched=now, pace=poke.pace) for lane, poke in pokes.items()
+        }
+        for lane, poke in pokes.items():
+            if poke.fresh or poke.early:  # An idle lane's first message needs no second request.
+                asks[lane].take = asks[lane].window = 1
+        count = 0 if all(poke.early for poke in pokes.values()) else COUNT
+        more = {}
+        for lane, known in self._ask(asks, count).items():
+            poke, self._paces[lane] = pokes[lane], known.pace
+            if (take := min(wanted(known, now, self._lease), poke.most)) and poke.calm:
                 self.poke(lane, after=STREAM)
-            elif count and self._publish(lane, range(first, first + count), wakeups.pace):
-                sent.append(Wakeups(wakeups.index, wakeups.unless, sent=first + count - 1, touched=now))
-        if sent:
-            self._store.wakeups(sent, 0)
+            elif take:
+                more[lane] = Wakeups(*place(lane), touched=now, take=take, window=known.coming + take)
+        if more:
+            self._ask(more, 0)
 
-    def _publish(self, lane: str, numbers: range, pace: int) -> bool:
+    def _ask(self, asks: dict[str, Wakeups], count: int) -> dict[str, Wakeups]:
+        """Make these requests, and send the messages that they are granted."""
+        replies = dict(zip(asks, self._store.wakeups(list(asks.values()), count), strict=True))
+        for lane, known in replies.items():
+            if known.take and not self._publish(lane, known):
+                self.poke(lane, seen=known.sent, after=GAP, quiet=True)  # They are not on their way.
+        return replies
+
+    def _publish(self, lane: str, known: Wakeups) -> bool:
+        wake = {"lane": lane, "pace": known.pace, "at": known.touched}
         try:
-            self.publisher.publish(*Lane.parse(lane), [{"lane": lane, "number": n, "pace": pace} for n in numbers])
+            self.publisher.publish(
+                *Lane.parse(lane), [{**wake, "number": known.sent - n} for n in range(known.take)][::-1]
+            )
         except Exception as error:
             log.warning("Cannot wake a worker for %s; its jobs wait in the store: %r", lane, error)
             return False

@@ -16,13 +16,20 @@ from msgspec import Struct
 
 from ..errors import ConfigError
 from ..model.limiters import Rules
-from ..model.rows import NEVER, ZERO, Counts, Row
+from ..model.rows import ACTIVE, NEVER, ZERO, Counts, Phase, Row
 
 if TYPE_CHECKING:
     from .format1 import OldStore
 
 KEEP_DUE = -1
 DROP_STEP = 1000
+Span = tuple[str, str]  # The names of indexes that lie between these two.
+EVERY: Sequence[Span] = (("", "\x7f"),)
+UNLIMITED = 2**31 - 1
+
+
+def spans_of(phases: Iterable[Phase]) -> list[Span]:
+    return [(f"{phase.value}|", f"{phase.value}}}") for phase in phases]
 
 
 class Write(Struct, array_like=True):
@@ -135,12 +142,19 @@ class Wakeups(Struct, array_like=True):
 
     index: str
     unless: str  # As in Claim.
-    sent: int = 0
-    seen: int = 0
+    sent: int = 0  # In replies: the last number that was handed out.
+    seen: int = 0  # The highest that has reached a worker.
     touched: int = 0  # When either of those last grew.
     pace: int = 0  # How long a job takes; 0 if not known.
     ready: int = 0  # In replies: the rows that could be claimed.
     oldest: int = 0  # In replies: the first one's `due`.
+    take: int = 0  # How many numbers are asked for. In replies: that many, ending with `sent`, or 0.
+    window: int = 0  # They are refused if more than this many would then be coming.
+
+    @property
+    def coming(self) -> int:
+        """Queues are first in, first out: what was sent before the latest message seen is not coming any more."""
+        return self.sent - self.seen
 
 
 class Store(ABC):
@@ -160,9 +174,10 @@ class Store(ABC):
 
     @abstractmethod
     def wakeups(self, news: Sequence[Wakeups], cap: int) -> list[Wakeups]:
-        """Raise `sent`, `seen` and `touched`, replace `pace` unless 0, and report. Wakeups need not be durable.
+        """Raise `seen`, replace `pace` unless 0, hand out numbers, and report. Wakeups need not be durable.
 
-        `ready` and `oldest` may rest on the first `cap` rows.
+        A `seen` that was never handed out is ignored. `ready` and `oldest` may rest on the first `cap` rows.
+        Unless `cap` is 0, an index in which nothing could be claimed gets no numbers.
         """
 
     @abstractmethod
@@ -179,8 +194,12 @@ class Store(ABC):
     def held(self, token: str) -> list[Row]: ...
 
     @abstractmethod
-    def indexes(self) -> dict[str, int]:
-        """Each index that has rows, with its lowest `due`."""
+    def indexes(self, spans: Sequence[Span] = EVERY, limit: int = UNLIMITED) -> dict[str, int]:
+        """Each index that has rows, with its lowest `due`. Of each span, the first `limit` by name at most."""
+
+    def active(self, now: int) -> dict[str, int]:
+        """The same for the ACTIVE phases. It may miss a row for a while that was stored long after it was due."""
+        return self.indexes(spans_of(ACTIVE))
 
     @abstractmethod
     def page(self, index: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ..model.limiters import QUEUED
 from ..model.rows import NEVER, ZERO, Row
-from . import KEEP_DUE, Change, Claim, Part, Reply, Store, Wakeups, Write
+from . import EVERY, KEEP_DUE, UNLIMITED, Change, Claim, Part, Reply, Span, Store, Wakeups, Write
 from .limiting import Limiting, lane_index
 
 
@@ -105,14 +105,17 @@ class MemoryStore(Store):
 
     def wakeups(self, news: Sequence[Wakeups], cap: int) -> list[Wakeups]:
         with self._lock:
-            for new in news:
-                old = self._wakeups.get(new.index, new)
-                dues = [] if new.unless in self._rows else [row.due for row in self._on(new.index)]
-                grown = map(max, (old.sent, old.seen, old.touched), (new.sent, new.seen, new.touched))
-                self._wakeups[new.index] = Wakeups(
-                    new.index, new.unless, *grown, new.pace or old.pace, len(dues), min(dues, default=0)
-                )  # type: ignore[call-arg]
-            return [self._wakeups[new.index] for new in news]
+            return [self._wakeup(new, cap) for new in news]
+
+    def _wakeup(self, new: Wakeups, cap: int) -> Wakeups:
+        known = self._wakeups.setdefault(new.index, Wakeups(new.index, new.unless))
+        dues = [] if new.unless in self._rows or not cap else [row.due for row in self._on(new.index)]
+        if known.seen < new.seen <= known.sent:
+            known.seen, known.touched = new.seen, new.touched
+        known.pace = new.pace or known.pace
+        if take := new.take if (dues or not cap) and known.coming + new.take <= new.window else 0:
+            known.sent, known.touched = known.sent + take, new.touched
+        return replace(known, ready=len(dues), oldest=min(dues, default=0), take=take)
 
     def time(self) -> int:
         return time.time_ns() // 1000
@@ -133,9 +136,11 @@ class MemoryStore(Store):
         with self._lock:
             return [row for row in self._rows.values() if row.token == token]
 
-    def indexes(self) -> dict[str, int]:
+    def indexes(self, spans: Sequence[Span] = EVERY, limit: int = UNLIMITED) -> dict[str, int]:
         with self._lock:
-            return {name: min(row.due for row in on.values()) for name, on in self._indexes.items() if on}
+            names = sorted(name for name, on in self._indexes.items() if on)
+            listed = ([name for name in names if after < name < before][:limit] for after, before in spans)
+            return {name: min(row.due for row in self._on(name)) for some in listed for name in some}
 
     def page(self, index: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
         if end < start[0]:

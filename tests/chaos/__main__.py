@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -27,7 +28,7 @@ from celery_idem.runtime.engine import Engine
 from ..support import ledger
 from .audit import FAULTS, FIGURES, audit
 from .plan import QUEUES
-from .services import Postgres, Proxy, RabbitMQ, Redis
+from .services import HOST, Postgres, Proxy, RabbitMQ, Redis, free_port
 
 # Processes are forked from one that has imported everything, which makes a restart cheap.
 FORKS = multiprocessing.get_context("forkserver")
@@ -97,8 +98,12 @@ class Chaos:
         self.broker = stack.enter_context(RabbitMQ() if run.broker == "rabbitmq" else Redis("appendonly yes"))
         self.proxies = [stack.enter_context(Proxy(self.store)) for _ in range(4)]
         self.store_busy, self.broker_busy = threading.Lock(), threading.Lock()
+        # The first broker of the list is down throughout: its port is taken, and nobody listens on it.
+        down = stack.enter_context(socket.socket())
+        down.bind((HOST, free_port()))
+        brokers = [self.broker.url.replace(f":{self.broker.port}/", f":{down.getsockname()[1]}/"), self.broker.url]
         os.environ["IDEM_CHAOS"] = json.dumps(
-            {**vars(run), "broker_url": self.broker.url, "database_port": self.database.port}
+            {**vars(run), "broker_url": ";".join(brokers), "database_port": self.database.port}
         )
         self.program = import_module(f"{__package__}.app")
         self.program.connect(self.store.port)

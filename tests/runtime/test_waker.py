@@ -8,7 +8,7 @@ from celery import Celery
 
 from celery_idem.model.rows import SECOND
 from celery_idem.runtime.engine import Engine
-from celery_idem.runtime.waker import FEW, MANY, place, wanted
+from celery_idem.runtime.waker import CAP, wanted
 from celery_idem.stores import Wakeups
 
 from ..support import ledger
@@ -32,22 +32,10 @@ def settled(lane):
 
 @pytest.mark.parametrize(
     ("ready", "pace", "messages"),
-    [
-        (0, 0, 0),
-        (3, 0, 3),
-        (10**6, 0, FEW),
-        (100, SHORT, 1),
-        (10**6, SHORT, FEW),
-        (300, SLOW, 300),
-        (10**6, SLOW, MANY),
-    ],
+    [(0, 0, 0), (3, 0, 3), (10**6, 0, CAP), (100, SHORT, 1), (10**6, SHORT, CAP), (5, SLOW, 5), (10**6, SLOW, CAP)],
 )
-def test_short_jobs_share_a_few_messages_and_slow_ones_get_one_each(ready, pace, messages):
+def test_short_jobs_share_messages_and_slow_ones_get_one_each_up_to_the_cap(ready, pace, messages):
     assert settled(wakeups(ready=ready, pace=pace)) == messages
-
-
-def test_one_slow_run_does_not_flood_the_queue():
-    assert wanted(wakeups(ready=10**6, pace=SLOW, sent=FEW, seen=1), NOW, 30) == FEW
 
 
 @pytest.mark.parametrize(
@@ -61,14 +49,16 @@ def test_messages_that_may_be_lost_are_followed_by_another_ever_more_rarely(wait
 def test_a_thousand_waiting_jobs_put_few_messages_on_the_queue_and_all_run(site):
     assert echo.delay_many((number,) for number in range(1000)) == 1000
     site.engine.waker.flush()
-    assert 1 <= site.app.control.purge() <= FEW + 2
+    assert 1 <= site.app.control.purge() <= CAP
     site.worker()
     until(lambda: len(set(ledger.values("echo"))) == 1000, 60)
 
 
 def test_a_short_lane_is_woken_while_its_job_is_still_being_stored(site):
     engine, queued = site.engine, []
-    engine.store.wakeups([Wakeups(*place(engine.configs[echo.name].lane((), {}, {})), pace=SHORT)], 0)
+    engine.waker.poke(engine.configs[echo.name].lane((), {}, {}), pace=SHORT)
+    engine.waker.flush()
+    engine.waker._last_round = 0
 
     def slowly(real, change):
         queued.append(until(site.app.control.purge))

@@ -191,12 +191,18 @@ def test_pages_and_counts_follow_due_then_id(store):
     assert store.count([]) == []
 
 
-def test_hints_only_grow(store):
+def test_numbers_for_wakeups_are_handed_out_only_within_the_window(store):
     put(store, A, due=7)
     put(store, B, due=8)
-    store.wakeups([Wakeups(READY, PAUSE, sent=5, seen=2, touched=10, pace=30)], 10)
-    hints = store.wakeups([Wakeups(READY, PAUSE, sent=3, seen=4, touched=9), Wakeups(RUNNING, PAUSE)], 10)
-    assert hints == [Wakeups(READY, PAUSE, 5, 4, 10, 30, 2, 7), Wakeups(RUNNING, PAUSE)]
+
+    def ask(index=READY, cap=10, **fields):
+        return store.wakeups([Wakeups(index, PAUSE, **fields)], cap)[0]
+
+    assert ask(touched=10, pace=30, take=5, window=5) == Wakeups(READY, PAUSE, 5, 0, 10, 30, 2, 7, 5)
+    assert ask(touched=11, take=1, window=5) == Wakeups(READY, PAUSE, 5, 0, 10, 30, 2, 7, 0)
+    assert ask(touched=12, seen=4, take=2, window=3) == Wakeups(READY, PAUSE, 7, 4, 12, 30, 2, 7, 2)
+    assert [ask(touched=13, seen=seen).seen for seen in (3, 8)] == [4, 4]
+    assert [ask(RUNNING, cap, touched=1, take=1, window=1).take for cap in (10, 0)] == [0, 1]
 
 
 def test_time_is_in_microseconds_and_moves_on(store):

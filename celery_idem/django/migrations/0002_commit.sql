@@ -1,9 +1,9 @@
 -- PostgreSQL's commit: the same as SqlStore's, in one round trip and with its plans cached, which prepared
 -- statements cannot give behind PgBouncer. `change` is a Change as JSON, and `labels` has the task, queue, state and
--- error of each index that it writes to. A claim starts looking at `since`.
+-- error of each index that it writes to. A claim starts looking at `since`, and then once more at `lowest`.
 -- Returns [NULL, the claimed row as it was, the drained ids, what each limiter reports]. On a conflict it returns [the
 -- rows that hold the keys of new rows] if there are any, and otherwise NULL. If a limiter refuses, it returns [its id].
-CREATE OR REPLACE FUNCTION celery_idem_commit_2(change jsonb, labels jsonb, since bigint) RETURNS json
+CREATE OR REPLACE FUNCTION celery_idem_commit_2(change jsonb, labels jsonb, since bigint, lowest bigint) RETURNS json
 LANGUAGE plpgsql
 SET lock_timeout = 400
 -- A plan outlives the statistics that it was made from, and a new table looks too small to need its indexes.
@@ -118,8 +118,8 @@ BEGIN
       FROM celery_idem_jobs
       WHERE index_name = item->>0 AND due >= since AND NOT EXISTS (SELECT FROM celery_idem_jobs WHERE id = item->>4)
       ORDER BY due LIMIT 1 FOR UPDATE SKIP LOCKED;
-      EXIT WHEN FOUND OR since = 0;
-      since := 0;
+      EXIT WHEN FOUND OR since <= lowest;
+      since := lowest;
     END LOOP;
     IF FOUND THEN
       taken := claimed.whole;
@@ -147,4 +147,9 @@ BEGIN
 EXCEPTION WHEN SQLSTATE 'ID001' THEN
   RETURN CASE WHEN taken IS NOT NULL THEN json_build_array(taken) END;
 END
-$$
+$$;
+
+-- What has fallen due lately, whatever its index. Only scans under an old snapshot use it; see scans.py.
+CREATE INDEX IF NOT EXISTS celery_idem_jobs_timed ON celery_idem_jobs (due)
+WHERE split_part(index_name, '|', 1) IN ('ready', 'later', 'backoff', 'running', 'parked', 'upkeep')
+  AND due < 4000000000000000

@@ -31,7 +31,14 @@ class Migration(migrations.Migration):
         migrations.CreateModel(
             name="Wakeups",
             fields=[
-                ("index_name", celery_idem.django.models.ExactField(max_length=640, primary_key=True, serialize=False)),
+                (
+                    "pk",
+                    models.CompositePrimaryKey(
+                        "index_name", "step", blank=True, editable=False, primary_key=True, serialize=False
+                    ),
+                ),
+                ("index_name", celery_idem.django.models.ExactField(max_length=640)),
+                ("step", models.BigIntegerField()),
                 ("sent", models.BigIntegerField()),
                 ("seen", models.BigIntegerField()),
                 ("touched", models.BigIntegerField()),

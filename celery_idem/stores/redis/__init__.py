@@ -24,7 +24,7 @@ from redis.exceptions import (
 
 from ...errors import ConfigError, StoreRefused, StoreUnavailable
 from ...model.rows import ZERO, Counts, Row
-from .. import Change, Part, Reply, Store, Wakeups
+from .. import EVERY, UNLIMITED, Change, Part, Reply, Span, Store, Wakeups
 from ..format1 import UNCONVERTED, OldStore, Stage
 from .client import connect, parse
 from .format1 import OldRedisStore
@@ -140,7 +140,7 @@ class RedisStore(Store):
         self._run(_RENEW, tokens, until)
 
     def wakeups(self, news: Sequence[Wakeups], cap: int) -> list[Wakeups]:
-        replies = self._run(_WAKEUPS, news)
+        replies = self._run(_WAKEUPS, news, cap)
         return [Wakeups(new.index, new.unless, *reply) for new, reply in zip(news, replies, strict=True)]
 
     def time(self) -> int:
@@ -155,8 +155,8 @@ class RedisStore(Store):
     def held(self, token: str) -> list[Row]:
         return _rows(self._run(_QUERIES, "held", token))
 
-    def indexes(self) -> dict[str, int]:
-        return {index.decode(): due for index, due in self._run(_QUERIES, "indexes")}
+    def indexes(self, spans: Sequence[Span] = EVERY, limit: int = UNLIMITED) -> dict[str, int]:
+        return {index.decode(): due for index, due in self._run(_QUERIES, "indexes", spans, limit)}
 
     def page(self, index: str, start: tuple[int, str], end: int, limit: int) -> list[Row]:
         return _rows(self._run(_QUERIES, "page", index, start, end, limit))

@@ -53,7 +53,10 @@ local listed = {}
 local function index_of(name)
   if not listed[name] then
     listed[name] = short(name)
-    call('HSET', P .. 'indexes', listed[name], name)
+    if call('HEXISTS', P .. 'indexes', listed[name]) == 0 then
+      call('ZADD', P .. 'names', 0, name) -- First, so that a torn log cannot leave an index out of the list.
+      call('HSET', P .. 'indexes', listed[name], name)
+    end
   end
   return listed[name]
 end

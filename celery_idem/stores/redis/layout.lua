@@ -4,6 +4,7 @@
 --   k:BUCKET       hash    the rest of a key -> the id of the row that holds it
 --   s:INDEX        zset    id by due
 --   indexes        hash    INDEX -> the index's name; an empty index is removed when they are listed
+--   names          zset    the same names, in order
 --   t:TOKEN        set     the ids under this lease
 --   p:OWNER        hash    name -> tag, position and data, a line each
 --   p:OWNER:TAG    zset    name by position

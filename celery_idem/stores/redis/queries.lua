@@ -34,16 +34,18 @@ local function is_repaired()
   return repaired
 end
 
-function queries.indexes()
+function queries.indexes(spans, limit)
   local reply = {}
-  local all = call('HGETALL', P .. 'indexes')
-  for i = 1, #all, 2 do
-    local index, name = all[i], all[i + 1]
-    local due = call('ZRANGE', P .. 's:' .. index, 0, 0, 'WITHSCORES')[2]
-    if due then
-      reply[#reply + 1] = {name, tonumber(due)}
-    elseif is_repaired() then -- Until then a row may lie outside this index, and its name is nowhere else.
-      call('HDEL', P .. 'indexes', index)
+  for _, span in ipairs(spans) do
+    for _, name in ipairs(call('ZRANGEBYLEX', P .. 'names', '(' .. span[1], '(' .. span[2], 'LIMIT', 0, limit)) do
+      local index = short(name)
+      local due = call('ZRANGE', P .. 's:' .. index, 0, 0, 'WITHSCORES')[2]
+      if due then
+        reply[#reply + 1] = {name, tonumber(due)}
+      elseif is_repaired() then -- Until then a row may lie outside this index, and its name is nowhere else.
+        call('HDEL', P .. 'indexes', index)
+        call('ZREM', P .. 'names', name)
+      end
     end
   end
   return reply

@@ -16,6 +16,7 @@ NAMES = {
     "powertools": "Powertools",
     "dramatiq": "Dramatiq",
     "dbos": "DBOS",
+    "chains": "our chains",
 }
 
 
@@ -46,6 +47,7 @@ SETUPS = [
         [
             Case("single calls", ("single", 4000), 2, ("results", "once", "powertools"), ("bare", "dramatiq")),
             Case("chains of 5", ("chains", 4000), 3),
+            Case("workflows of 5 steps, against chains", ("workflows", 4000), 0.8, ("chains",)),
             Case("10,000 members, chord", ("fan_out", 10_000), 5, ("results", "dramatiq")),
             Case("10,000 members, Batch", ("fan_out", 10_000, True), 5, ("results", "dramatiq")),
             Case("sending 10,000", ("send_in_bulk", 10_000), 10, ("results", "bare")),
@@ -60,6 +62,8 @@ SETUPS = [
         [
             Case("single calls", ("single", 2000), 2, ("results", "dbos")),
             Case("chains of 5", ("chains", 2000), 2, ("results", "dbos")),
+            Case("workflows of 5 steps", ("workflows", 2000), 2, ("dbos",), ("chains",)),
+            Case("workflows of 5 steps, against chains", ("workflows", 2000), 0.8, ("chains",)),
             Case("10,000 members, chord", ("fan_out", 10_000), 5),
             Case("10,000 members, Batch", ("fan_out", 10_000, True), 5),
             Case("sending 10,000", ("send_in_bulk", 10_000), 5),
@@ -95,10 +99,11 @@ def compare(setup, cases, rounds, alone):
         for case in cases:
             systems = ["idem"] if alone else ["idem", *case.peers, *case.others]
             for system in (system for system in systems if system not in rigs):
-                rigs[system] = stack.enter_context(Rig(system, **setup))
+                rigs[system] = stack.enter_context(Rig("idem" if system == "chains" else system, **setup))
                 rigs[system].signal(signal.SIGSTOP)
             # To a peer, a Batch is the chord that it has just run.
             calls = {s: case.call[:2] if case.call[0] == "fan_out" and s != "idem" else case.call for s in systems}
+            calls["chains"] = ("chains", *case.call[1:])
             new = [system for system in systems if (system, calls[system]) not in measured]
             for _ in range(rounds):
                 for system in new:

@@ -94,8 +94,37 @@ def idle(store, shrink):
             yield f"idle workers: {workers}", figure, "5 calls/s"
 
 
+def long_workflow(store, shrink):
+    with Rig("idem", store) as rig:
+        sizes = 500 // shrink, 5000 // shrink
+        short, long = map(
+            median, zip(*([rig.ask("long_workflow", size) for size in sizes] for _ in range(3)), strict=True)
+        )
+        yield f"a workflow of {sizes[1]:,} steps, against {sizes[0]:,}", f"{long:.1f} s, {long / short:.1f}x", "12x"
+
+
+def sleeping_workflows(store, shrink):
+    def cpu():
+        workers = sum(sum(process.cpu_times()[:2]) for process in rig.family(rig.workers[0]))
+        return workers, rig.store_seconds()
+
+    def idling():
+        time.sleep(3)
+        before = cpu()
+        time.sleep(10)
+        return " and ".join(f"{(end - start) * 100:.1f}" for start, end in zip(before, cpu(), strict=True))
+
+    count = 100_000 // shrink
+    with Rig("idem", store) as rig:
+        empty, used = idling(), rig.ask("stored_bytes")
+        rig.ask("fall_asleep", count)
+        yield f"each of {count:,} sleeping workflows", f"{(rig.ask('stored_bytes') - used) / count:,.0f} bytes", "2 kB"
+        yield "CPU time of an idle worker and of the store, in ms/s", idling(), f"as with none: {empty}"
+
+
 def main():
     known = {f.__name__: f for f in (large_batch, parallel, fairness, held_back, full_store, costs, idle)}
+    known |= {f.__name__: f for f in (long_workflow, sleeping_workflows)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=known, default=known)
     parser.add_argument("--stores", nargs="*", default=["redis", "postgres"])

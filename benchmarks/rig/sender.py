@@ -71,6 +71,21 @@ def chains(count, make=chain):
     return rate(count, lambda first: make(*(step.si(first + n) for n, step in enumerate(s.steps))).delay(), STEPS)
 
 
+def workflows(count):
+    return chains(count) if SYSTEM == "dbos" else rate(count, s.row.delay, STEPS)
+
+
+def long_workflow(count):
+    """The seconds that one workflow takes for this many steps in a row."""
+    return count / rate(count, lambda first: s.row.delay(first, count), count)
+
+
+def fall_asleep(count):
+    send_in_bulk(count, "sleeper")
+    while waiting("sleeper"):
+        sleep(0.5)
+
+
 def native_chains(count):
     import celery
 
@@ -156,6 +171,21 @@ def fill_finished(count):
     for first in range(0, count, 1000):
         copies = [replace(write, id=str(uuid4()), key=uuid4().hex, due=row.due - n) for n in range(first, first + 1000)]
         store.commit(Change("filled", copies))
+
+
+def stored_bytes():
+    """With indexes. On PostgreSQL it includes the room that updates have freed, which only new rows use again."""
+    if not s.DATABASE:
+        import redis
+
+        return redis.Redis.from_url(s.REDIS).info("memory")["used_memory"]
+    from django.db import connection
+
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "SELECT pg_total_relation_size('celery_idem_jobs') + pg_total_relation_size('celery_idem_parts')"
+        )
+        return cursor.fetchone()[0]
 
 
 def await_workers(count):

@@ -123,10 +123,19 @@ else:
         order = [task(f"order{number}", queue) for number, queue in enumerate((1, 1, 0, 2, 2))]
         mix = [task(f"mix{number}", number % 3) for number in range(50)]
     if SYSTEM == "idem":
-        from celery_idem import Limit
+        from celery_idem import Limit, sleep, workflow
 
         limited = task("limited", limit=Limit(rate="1/h"))
         loose = task("loose", limit=Limit(concurrency=10_000))
         tight = task("tight", limit=Limit(concurrency=max(1, SETUP["slots"] // 2)))
         plain = app.task(effect, name="plain", shared=False, ignore_result=True)
         atomic = task("atomic", atomic=SETUP["store"] != "redis")
+
+        @workflow(name="row")
+        def row(first, count=STEPS):
+            for number in range(count):
+                steps[number % STEPS](first + number)
+
+        @workflow(name="sleeper")
+        def sleeper(number):
+            sleep(30 * 86400)

@@ -240,6 +240,7 @@ class Chaos:
         waiting = self.sql("SELECT COUNT(*) FROM celery_idem_outbox_entries")[0][0]
         store = Engine.of(self.program.app).store
         indexes = [name for name in store.indexes() if Index.parse(name).phase not in (Phase.SUCCEEDED, Phase.FLAG)]
+        indexes = [name for name in indexes if "celery_idem.channel" not in name]  # Publications stay for a week.
         return waiting + sum(store.count([(name, 0, 2**53) for name in indexes]))
 
     def settle(self):

@@ -19,7 +19,7 @@ from django.conf import settings
 from django.db import connection, transaction
 
 import celery_idem
-from celery_idem import Batch, IdempotentTask, RetryPolicy, current_job
+from celery_idem import Batch, Event, IdempotentTask, RetryPolicy, current_job, remember, sleep, workflow
 from celery_idem.machine import attempts
 from celery_idem.model.runs import Run
 from celery_idem.runtime import leases
@@ -103,6 +103,24 @@ def fill(flow):
     return body(None, flow, "fill")
 
 
+paid = Event("paid", app, key="flow")
+
+
+def await_payment(flow):
+    """Waits for ever if its webhook is lost, and leaves out a step if a pass sees what an earlier one did not."""
+    token = remember(token_hex, 4)
+    shipped = step(step(None, flow, "charge"), flow, "ship")
+    paid.wait(flow)
+    sides = [step.delay(shipped, flow, name) for name in ("mail", "flaky" if flow % 10 == 0 else "audit")]
+    sleep(0.1)
+    if paid.wait(flow, timeout=0.1) is None and remember(str, token) == token:
+        step([side.get() for side in sides], flow, "callback")
+
+
+if not RUN.plain:
+    await_payment = workflow(name="await_payment")(await_payment)
+
+
 @signals.task_success.connect
 def note_success(result, **_):
     ledger.write("recorded", result)
@@ -111,6 +129,8 @@ def note_success(result, **_):
 def build(flow, kind):
     if kind == "batch":
         return fill.si(flow)
+    if kind == "workflow":
+        return await_payment.si(flow)
     if kind == "order":
         last = canvas.group(step.s(flow, "mail"), step.s(flow, "flaky" if flow % 10 == 0 else "audit"))
         first = step.si(None, flow, "charge").set(queue="critical")
@@ -125,10 +145,17 @@ def die_if_asked():
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def pay(flow, kind):
+    """The webhook comes twice, and a third time if its sender fails."""
+    for _ in range(2 * (kind == "workflow")):
+        paid.publish(flow)
+
+
 def send_one(flow):
     kind, how = shape(RUN, flow)
     if how == "at once":
         build(flow, kind).delay()
+        pay(flow, kind)
         return
     with transaction.atomic():
         # The row is the proof of acceptance, so nobody sends this flow again once it has committed.
@@ -136,6 +163,7 @@ def send_one(flow):
             transaction.on_commit(die_if_asked)
             send = build(flow, kind).delay
             transaction.on_commit(send) if RUN.plain else send()
+            pay(flow, kind)
         transaction.set_rollback(how == "rolled back")
 
 

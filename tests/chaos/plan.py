@@ -13,7 +13,7 @@ def shape(run, flow):
     if not rest:
         return "hog" if turn % 4 == 3 else "slow", "at once"
     random = Random(f"{run.seed} {flow}")
-    kind = random.choices(("order", "batch", "quick"), (4, 1, 5))[0]
+    kind = random.choices(("order", "batch", "quick", "order" if run.plain else "workflow"), (3, 1, 4, 2))[0]
     return kind, random.choices(("at once", "committed", "rolled back"), (65, 33, 2))[0]
 
 
@@ -24,4 +24,7 @@ def steps(flow, kind):
     if kind == "order":
         last = ("mail", "flaky" if flow % 10 == 0 else "audit")
         return {"charge": (), "reserve": ("charge",), **dict.fromkeys(last, ("reserve",)), "callback": last}
+    if kind == "workflow":
+        sides = ("mail", "flaky" if flow % 10 == 0 else "audit")
+        return {"charge": (), "ship": ("charge",), **dict.fromkeys(sides, ("ship",)), "callback": sides}
     return {kind: (), "next": (kind,)}

@@ -5,7 +5,7 @@
 # [tool.uv.sources]
 # celery-idem = { path = "..", editable = true }
 # ///
-"""Runs the shop on real workers: first as one big job, then as a flow, then an import of products."""
+"""Runs the shop on real workers: first as one big job, then as a flow, then a workflow and an import of products."""
 
 import argparse
 import atexit

@@ -1,7 +1,10 @@
 """What the demo does and prints. Start it with demo.py."""
 
+import json
+import subprocess
 import sys
 import time
+from pathlib import Path
 
 from celery_idem import find_jobs
 from django.conf import settings
@@ -40,7 +43,8 @@ def tell(deployment, rows):
     deployment.start_worker("celery,low", concurrency=1)
 
     one_big_job(deployment)
-    orders = flow(deployment, critical)
+    orders, critical = flow(deployment, critical)
+    orders.append(bank_transfer(deployment, critical))
     import_products(deployment, rows)
 
     if wrong := [order.pk for order in orders if count(order, "charge") != 1]:
@@ -77,11 +81,33 @@ def flow(deployment, critical):
     [paid] = wait(deployment, "a charge", lambda: [order for order in orders if gateway.ledger(order.pk)])
     deployment.kill(critical)
     console.print(f"The gateway has charged order {paid.pk} and not yet answered: kill -9 of that worker.")
-    deployment.start_worker("critical", concurrency=1)
+    critical = deployment.start_worker("critical", concurrency=1)
     console.print("When the lease runs out, a new worker asks again with the same key.")
     wait(deployment, "the flows", lambda: all(map(is_settled, orders)))
     print_ledger(orders)
-    return orders
+    return orders, critical
+
+
+def bank_transfer(deployment, critical):
+    console.rule("3. A workflow that waits for a bank transfer")
+    form = {"email": "buyer@example.com", "offer": "MUG@9.50", "quantity": 1, "method": "transfer"}
+    browser.post(browser.get("/").url, form)
+    order = Order.objects.latest("pk")
+    [job] = find_jobs(task="shop.workflows.collect_transfer")
+    show = [sys.executable, "-m", "celery", "-A", "config", "idem", "show", job.id, "--json"]
+
+    def waiting():
+        shown = json.loads(subprocess.run(show, cwd=Path(__file__).parent, capture_output=True, check=True).stdout)
+        return shown["workflow"]["waiting"] and shown["why"]
+
+    console.print(f"Order {order.pk} is placed. {wait(deployment, 'the workflow', waiting)}")
+    deployment.kill(critical)
+    console.print("kill -9 of the workflow's worker. With none running, the gateway sends its webhook, twice.")
+    gateway.transfer(order.pk, order.cents, deliveries=2)
+    deployment.start_worker("critical", concurrency=1)
+    wait(deployment, "the transfer", lambda: is_settled(order))
+    console.print(f"A new worker has gone on from the wait: order {order.pk} is {order.status}.")
+    return order
 
 
 def is_settled(order):
@@ -93,7 +119,7 @@ def is_settled(order):
 
 
 def import_products(deployment, rows):
-    console.rule(f"3. An import of {rows:,} rows")
+    console.rule(f"4. An import of {rows:,} rows")
     lines = [f"P-{number},Product {number},{number % 90 + 1}.95,{number % 50}" for number in range(rows)]
     lines[rows // 3], lines[rows * 2 // 3] = "BAD-1,Teapot,ask us,3", "BAD-2,Saucer,2.50,-4"
     file = SimpleUploadedFile("products.csv", "\n".join(["sku,name,price,stock", *lines]).encode())

@@ -71,7 +71,7 @@ def finish(tx: Transaction, claimed: Workflow, progress: Progress, outcome: Outc
     flow = attempts.holding(tx, claimed)
     if flow and (_is_stale(tx, flow, ending.seen) or not record(tx, claimed, progress)):
         return False
-    if isinstance(flow, Workflow):
+    if isinstance(flow, Workflow) and outcome.phase is not Phase.BACKOFF:
         flow.handled, flow.handler, flow.resumable = ending.handled, ending.handler, ending.resumable
         flow.mode = Mode.RUN
         if outcome.phase is Phase.CANCELLED:

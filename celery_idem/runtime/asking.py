@@ -1,6 +1,7 @@
 """What a workflow makes of a spec that it asks for: its subject, whether it is a repeat, and its headers."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from ..errors import BadArguments
 from ..model import codec
@@ -8,7 +9,7 @@ from ..model.headers import ALIAS, PROPERTIES
 from ..model.rows import Lane
 from ..model.runs import Run
 from ..model.specs import JobSpec, Kind
-from .calls import BEAT, add_headers
+from .calls import BEAT, add_headers, is_watched
 from .execution import Execution
 
 # The headers that describe one job's own message, and so are not handed down.
@@ -56,7 +57,11 @@ def hand_down(sender: Execution, spec: JobSpec) -> None:
     for inner in (*spec.steps, *(spec.callbacks or {}).values(), *filter(None, [spec.undo])):
         hand_down(sender, inner)
     if spec.kind in (Kind.TASK, Kind.WORKFLOW):
-        handed, own = (codec.loads(headers or "{}") for headers in (sender.job.headers, spec.headers))
+        handed, own = _read(sender.job.headers), _read(spec.headers)
         headers = {name: value for name, value in handed.items() if name not in _OWN} | own
-        args, kwargs = sender.engine.decode(spec.args)
+        args, kwargs = sender.engine.decode(spec.args) if is_watched() else ((), {})
         add_headers(sender.engine.app, spec, args, kwargs, {"headers": headers})
+
+
+def _read(headers: str) -> dict[str, Any]:
+    return codec.loads(headers) if headers else {}

@@ -55,7 +55,9 @@ def note_sender(spec: JobSpec) -> None:
 def thread_starters() -> "dict[Execution, int]":
     """A call from outside any job, while a job is running, is most likely from a thread that its body started."""
     known = not in_process or slots.get() or internals.worker_task() or forks.is_own_thread()
-    return {} if known or threading.current_thread() is threading.main_thread() else dict(in_process)
+    if known or threading.current_thread() is threading.main_thread():
+        return {}
+    return dict(reversed(list(in_process.items())))  # A step that runs inside its workflow's pass comes first.
 
 
 def _in_a_thread(call: str) -> str:

@@ -4,12 +4,13 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from threading import get_ident
 from typing import Any, NoReturn
 
 from celery.exceptions import Ignore, TimeoutError
 from msgspec.structs import replace
 
-from ..errors import BadArguments, Cancelled, FlowError
+from ..errors import BadArguments, Cancelled, FlowError, InProgress, StoreUnavailable
 from ..machine import lifecycle
 from ..machine.attempts import Outcome
 from ..machine.members import error_of
@@ -17,6 +18,7 @@ from ..machine.progress import Ending, Progress, Send, finish
 from ..machine.transaction import Transaction
 from ..model import codec
 from ..model.interests import Member
+from ..model.retry import jitter
 from ..model.rows import FAILURE, REVOKED, SECOND, SUCCESS, Phase
 from ..model.runs import Mode, Record
 from ..model.specs import JobSpec
@@ -34,6 +36,7 @@ from .journal import Journal, read_parts
 UNSAVED = 100  # Remembered values wait for the next commit, unless there are this many.
 SWALLOWED = 100  # Calls after a wait, from which on the function counts as being in an endless loop.
 SKIPS = 100  # In eager mode, a workflow that sleeps without end is left waiting after this many waits.
+_PASSING = (StoreUnavailable, InProgress)  # From `remember` or a Batch, these end the pass and not the workflow.
 
 
 class Revoked(Ignore):  # type: ignore[misc]
@@ -62,6 +65,7 @@ class Pass(Execution):
         self._handled, self._handler = "", None  # type: str, int | None
         self._must_cancel = job.interrupted is not None
         self._fault: Exception | None = None  # A guard's error. It fails the workflow even if the function catches it.
+        self._thread = get_ident()
         self._suspended, self._swallowed, self._skips = False, 0, 0
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Outcome]:
@@ -94,6 +98,8 @@ class Pass(Execution):
     def _judge(self, error: BaseException) -> Outcome:
         if isinstance(error, Revoked):
             return Outcome(Phase.CANCELLED, error=lifecycle.revocation(self.job))
+        if error is self._fault and isinstance(error, _PASSING):
+            return Outcome(Phase.BACKOFF, delay=jitter(0.5, 1), counts=False)
         return Outcome(Phase.FAILED, error=codec.dump_error(error))
 
     def record(self, outcome: Outcome) -> None:
@@ -202,6 +208,8 @@ class Pass(Execution):
             if self._swallowed >= SWALLOWED:
                 guards.force_out(Pass._call)
             raise Suspended
+        if get_ident() != self._thread:
+            self.refuse("makes a call from another thread. For work side by side, use .delay() and .get().")
         if self.engine.transactions.is_open():
             self.refuse(
                 "makes a call inside a transaction, which cannot stay open while it waits. "
@@ -273,11 +281,13 @@ class Pass(Execution):
         calls, self.calls = self.calls, Calls(self.job.seed + slot)
         try:
             return function()
+        except _PASSING as error:
+            self._fail(error)
         finally:
             self.calls = calls
 
     def _in(self, seconds: float) -> int:
-        return self.engine.clock.now() + round(seconds * SECOND) - (seconds == 0)
+        return self.engine.patiently(self.engine.clock.now) + round(seconds * SECOND) - (seconds == 0)
 
     def _match(self, spec: JobSpec) -> str:
         slot = self._locate(asking.subject(spec), spec.key + spec.fingerprint)

@@ -1,6 +1,7 @@
 """Settings for trying the shop on one machine. Set SHOP_REDIS to a URL to use Redis as store and broker."""
 
 import os
+from datetime import timedelta
 from pathlib import Path
 
 from celery_idem import Limit, RetryPolicy
@@ -16,11 +17,13 @@ CELERY_IDEM = {
     "tasks": {  # A task that is not named here uses Celery's default queue.
         "shop.tasks.charge": {"queue": "critical"},
         "shop.tasks.refund": {"queue": "critical"},
+        "shop.workflows.*": {"queue": "critical"},
         "shop.tasks.reserve": {"queue": "critical"},
         "shop.tasks.track_*": {"queue": "low", "limit": Limit(rate="10/s"), "retry": RetryPolicy(attempts=10)},
         "shop.tasks.import_*": {"queue": "low"},
     },
 }
+CELERY_IMPORTS = ["shop.workflows"]  # Celery finds only tasks.py by itself.
 if REDIS:
     CELERY_BROKER_URL = REDIS
     CELERY_BROKER_TRANSPORT_OPTIONS = {"global_keyprefix": f"{PREFIX}:"}
@@ -56,6 +59,10 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 EMAIL_BACKEND = "django.core.mail.backends.filebased.EmailBackend"
 EMAIL_FILE_PATH = DATA / "mail"
 OUTSIDE_DATABASE = DATA / "outside.sqlite3"
+WEBHOOK_SECRET = "not-for-production"
+TRANSFER_TIMEOUT = timedelta(days=3)
+LATE_TRANSFERS = timedelta(days=90)  # For this long afterwards, money that still comes is sent back.
+LARGE_REFUND_CENTS = 10_000
 
 SECRET_KEY = "not-for-production"
 DEBUG = os.environ.get("SHOP_DEBUG", "1") == "1"

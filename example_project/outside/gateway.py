@@ -4,7 +4,12 @@ Its faults: "down" moves no money; "timeout" and "hang" move it, and then give n
 with a new key.
 """
 
+import hmac
+import json
 import time
+
+from django.conf import settings
+from django.test import Client
 
 from . import Unavailable, next_fault, query
 
@@ -21,6 +26,18 @@ def charge(order_id, cents, idempotency_key=None):
 def refund(charge_id, idempotency_key=None):
     [charged] = query("SELECT * FROM ledger WHERE id = ?", charge_id)
     return _book("refund", charged["order_id"], -charged["cents"], idempotency_key)
+
+
+def transfer(order_id, cents, deliveries=1):
+    """A buyer's bank transfer arrives, and the gateway calls the shop's webhook."""
+    body = json.dumps({"order_id": order_id, "charge_id": _book("charge", order_id, cents, None), "cents": cents})
+    for _ in range(deliveries):
+        shop = Client(SERVER_NAME="localhost", headers={"Signature": signature(body.encode())})
+        shop.post("/webhooks/transfer/", body, "application/json")
+
+
+def signature(body):
+    return hmac.new(settings.WEBHOOK_SECRET.encode(), body, "sha256").hexdigest()
 
 
 def ledger(order_id):

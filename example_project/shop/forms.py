@@ -20,6 +20,9 @@ class CheckoutForm(forms.Form):
         label="Product", choices=offers, error_messages={"invalid_choice": "That offer has changed. Choose again."}
     )
     quantity = forms.IntegerField(initial=1, min_value=1, max_value=100)
+    method = forms.ChoiceField(
+        label="Pay by", choices=[("card", "Card"), ("transfer", "Bank transfer")], required=False
+    )
 
     def clean_offer(self):
         sku, price = self.cleaned_data["offer"].rsplit("@", 1)

@@ -24,14 +24,23 @@ class Product(models.Model):
 
 class Order(models.Model):
     class Status(models.TextChoices):
+        AWAITING = "awaiting"
+        EXPIRED = "expired"
         PLACED = "placed"
         UNRESOLVED = "unresolved"
         COMPLETED = "completed"
         DECLINED = "declined"
         REFUNDED = "refunded"
 
+    class Refund(models.TextChoices):
+        ASKED = "asked"
+        PENDING = "pending", "Waits for approval"
+        GRANTED = "granted"
+        REFUSED = "refused"
+
     OPEN = (Status.PLACED, Status.UNRESOLVED)
-    UNPAID = (Status.DECLINED, Status.REFUNDED)  # In any other status, the shop has the money or may have it.
+    # In any other status, the shop has the money or may get it.
+    UNPAID = (Status.DECLINED, Status.REFUNDED, Status.EXPIRED)
 
     token = models.UUIDField(default=uuid4, unique=True)
     email = models.EmailField()
@@ -41,6 +50,8 @@ class Order(models.Model):
     reserved = models.BooleanField(default=False)
     sold_out = models.BooleanField(default=False)
     status = models.CharField(max_length=10, choices=Status, default=Status.PLACED)
+    charge_id = models.PositiveBigIntegerField(null=True, editable=False)  # At the gateway.
+    refund = models.CharField(max_length=10, choices=Refund, blank=True)  # What became of the buyer's request for one.
 
     def __str__(self):
         return f"Order {self.pk}"
@@ -51,6 +62,9 @@ class Order(models.Model):
     def total(self):
         return Decimal(self.cents).scaleb(-2)
 
+    def is_refundable(self):
+        return self.status == self.Status.COMPLETED and bool(self.charge_id) and not self.refund
+
     def price(self):
         """As it was at the checkout."""
         return self.total() / self.quantity
@@ -60,7 +74,9 @@ class Order(models.Model):
 def keep_paid_orders(instance, **kwargs):
     """Without its order, a payment could be neither completed nor traced. The lock holds off a charge that begins."""
     if Order.objects.select_for_update().get(pk=instance.pk).status not in Order.UNPAID:
-        raise models.ProtectedError(f"{instance} cannot be deleted until it is declined or refunded.", {instance})
+        raise models.ProtectedError(
+            f"{instance} cannot be deleted until it is expired, declined or refunded.", {instance}
+        )
 
 
 class AuditEntry(models.Model):

@@ -1,5 +1,6 @@
 """The shop's jobs, each with one operation. Their queues and limits are in settings.py."""
 
+from celery.exceptions import Ignore
 from celery_idem import Batch, RetryPolicy, Snooze, chain, current_job, get_job, idempotent_task, step
 from django.conf import settings
 from django.core.mail import send_mail
@@ -21,11 +22,10 @@ class OutOfStock(Exception):
     pass
 
 
-def order_flow(order_id):
+def order_flow(order_id, payment=None):
     # Once the inner chain has succeeded it is final: no later failure refunds the order.
-    sale = chain(
-        step(charge.si(order_id), undo=refund.s(order_id)), reserve.si(order_id), on_failure=flag_order.s(order_id)
-    )
+    paid = step(payment or charge.si(order_id), undo=refund.s(order_id))
+    sale = chain(paid, reserve.si(order_id), on_failure=flag_order.s(order_id))
     return chain(sale, complete_order.si(order_id))
 
 
@@ -44,10 +44,36 @@ def charge(order_id: int) -> int:
     update_order(order_id, status=waiting_status(), sold_out=False)
     order = Order.objects.get(pk=order_id)
     try:
-        return gateway.charge(order_id, order.cents, idempotency_key=current_job().idempotency_key)
+        charge_id = gateway.charge(order_id, order.cents, idempotency_key=current_job().idempotency_key)
     except gateway.CardDeclined:
         update_order(order_id, status=Order.Status.DECLINED)
         raise
+    update_order(order_id, charge_id=charge_id)
+    return charge_id
+
+
+@idempotent_task
+def accept_transfer(charge_id: int, order_id: int) -> int:
+    """As `charge`, for money that has come by itself. If it was refunded, a retry of the order must not take it."""
+    if Order.objects.get(pk=order_id).status == Order.Status.REFUNDED:
+        raise Ignore
+    update_order(order_id, status=Order.Status.PLACED, charge_id=charge_id)
+    return charge_id
+
+
+@idempotent_task
+def return_transfer(charge_id: int) -> None:
+    gateway.refund(charge_id, idempotency_key=current_job().idempotency_key)
+
+
+@idempotent_task
+def expire_order(order_id: int) -> None:
+    update_order(order_id, status=Order.Status.EXPIRED)
+
+
+@idempotent_task
+def note_refund(order_id: int, state: str) -> None:
+    update_order(order_id, refund=state)
 
 
 @idempotent_task

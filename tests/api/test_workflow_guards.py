@@ -1,5 +1,6 @@
 """What a deploy may change in a workflow, and the mistakes in replayed code that fail loudly."""
 
+import asyncio
 import time
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone
@@ -117,6 +118,7 @@ MISTAKES = {
     "inside a transaction": in_transaction,
     r"get\(timeout=0\)": lambda site: notify.apply_async(countdown=100 * DAY).ready(),
     r"\.apply\(\)": lambda site: charge.apply([1]),
+    "another thread": lambda site: asyncio.run(asyncio.to_thread(charge, 1)),
     "Pass the function": lambda site: remember(time.time()),
     "cannot compare": lambda site: remember(str, object()),
 }

@@ -92,7 +92,7 @@ def test_the_examples_own_tests_pass(tmp_path):
 def test_the_demo_charges_twice_as_one_job_and_once_as_a_flow(demo, store):
     servers.need(store)
     run = demo("--rows=300", *(["--redis", servers.URLS["redis"]] if store == "redis" else []))
-    output = run.read_until("3. An import")
+    output = run.read_until("4. An import")
     workers = psutil.Process(run.pid).children(recursive=True)
     prefix = workers[0].environ()["SHOP_PREFIX"]
     output += run.finish()
@@ -104,6 +104,7 @@ def test_the_demo_charges_twice_as_one_job_and_once_as_a_flow(demo, store):
         ("refunded", 1, 1),
     ]
     assert any(requests > charges + refunds for _, requests, charges, refunds in flow)
+    assert "It waits for the event transfer.received" in output and "order 11 is completed" in output
     assert "Imported 298 of 300 rows.\nLine 102: price 'ask us' is not a number.\nLine 202: stock '-4'" in output
     assert_nothing_is_left(run, workers)
     if store == "redis":

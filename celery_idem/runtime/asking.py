@@ -9,7 +9,7 @@ from ..model.headers import ALIAS, PROPERTIES
 from ..model.rows import Lane
 from ..model.runs import Run
 from ..model.specs import JobSpec, Kind
-from .calls import BEAT, add_headers, is_watched
+from .calls import BEAT, add_headers
 from .execution import Execution
 
 # The headers that describe one job's own message, and so are not handed down.
@@ -59,7 +59,7 @@ def hand_down(sender: Execution, spec: JobSpec) -> None:
     if spec.kind in (Kind.TASK, Kind.WORKFLOW):
         handed, own = _read(sender.job.headers), _read(spec.headers)
         headers = {name: value for name, value in handed.items() if name not in _OWN} | own
-        args, kwargs = sender.engine.decode(spec.args) if is_watched() else ((), {})
+        args, kwargs = sender.engine.decode(spec.args)
         add_headers(sender.engine.app, spec, args, kwargs, {"headers": headers})
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ..errors import DamagedRecord, FlowError, KeyConflict
+from ..model import codec
 from ..model.housekeeping import Alias
 from ..model.keys import digest, scoped
 from ..model.rows import FOREVER, SECOND, SKIPPED, Counts, Phase
@@ -184,6 +185,8 @@ def send_unattended(tx: Transaction, spec: JobSpec) -> Run:
         return send(tx, spec)[0]
     except (KeyConflict, DamagedRecord, FlowError) as error:
         key = digest("refused", spec.key, spec.fingerprint)
+        if isinstance(error, FlowError):  # Retrying this job would start over the workflow that needs a rewind.
+            spec = replace(spec, args=codec.unavailable(error))
         return send(tx, replace(spec, key=key, error=Failure.of(type(error), str(error))))[0]
 
 

@@ -122,5 +122,6 @@ def test_real_beats_need_no_setting_and_two_of_them_make_one_job_for_each_interv
     until(lambda: len(fired(find_jobs("celery_idem.relay"))) >= 4 and ledger.values("echo").count("database") >= 3, 90)
     occasions = [site.engine.decode(run.headers)["celery_idem_tick"]["occasion"] for run in fired(find_jobs(echo))]
     assert len(set(occasions)) == len(occasions) >= 3
+    assert [process.poll() for process in site.processes] == [None] * 4
     entries = ledger.read("echo")
     assert len({entry.id for entry in entries}) == len(entries)

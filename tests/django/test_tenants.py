@@ -39,7 +39,7 @@ def check_every_way_of_sending(site, database, app):
     assert {way: schemas for way, schemas in ran.items() if schemas != ["north", "public", "south"]} == {}
     assert ledger.values("failed") == [[]]
     assert ledger.values("gone") == ["DoesNotExist"]
-    assert "sync_to_async" in ledger.values("async")[0]
+    assert "adelay" in ledger.values("async")[0]
     assert ledger.values("checks") == [[], ["celery_idem.E008"]]
     assert "Signal handler" not in worker.output()
 

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 import celery
+from asgiref.sync import async_to_sync
 from django.conf import settings
 from django.core import checks
 from django.core.management import call_command
@@ -59,6 +60,7 @@ WAYS = {
     "chord": lambda: celery.chord([invoice.s(13), plain.s(1)], invoice.si(14)).delay(),
     "batch": in_batch,
     "async": lambda: awaited.delay(1),
+    "adelay": lambda: async_to_sync(invoice.adelay)(15),
     "called, then retried": called_then_retried,
     "from a job": lambda: parent.delay(8),
     "scope=": lambda: named(lambda name: invoice.apply_async([9], scope=name)),

@@ -60,7 +60,9 @@ def borrow(tx: Transaction, spec: JobSpec, token: str) -> Run:
     run, due = tx.holder(spec.key, guess=True), tx.now
     if run and run.phase is Phase.RUNNING and run.token == token:
         raise Deadlock(f"{run} calls itself, so it would wait for ever. Send it with .delay() instead.")
-    action = submit.TABLE[submit.state_of(tx, run, spec)][submit.Event.CALL]
+    # A direct call passes no publish signal, so a header that it lacks says nothing of its tenant.
+    call = replace(spec, headers=run.headers) if run and not spec.headers else spec
+    action = submit.TABLE[submit.state_of(tx, run, call)][submit.Event.CALL]
     if not run or action is submit.CREATE:
         run = lifecycle.create(tx, spec)
     elif action is submit.REPLAY:

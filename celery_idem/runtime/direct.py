@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from ..compat import internals
+from ..compat.overrides import with_app_headers
 from ..errors import BadArguments, InProgress
 from ..machine import attempts
 from ..machine.attempts import Outcome
@@ -36,6 +37,9 @@ class DirectCall:
             # Nobody can tell whether such arguments are those of an earlier attempt's call.
             self.spec = config.spec([None] * len(args), dict.fromkeys(kwargs), {}, always_new)
             self.spec.args = codec.unavailable(error)
+        may_merge = self.spec.scope is None and not self.spec.numbered
+        if may_merge and (headers := with_app_headers(config.task.app, config.name, args, kwargs, {})):
+            self.spec.headers = codec.dumps(headers, what="The headers")
         self.spec.parent = caller.job.id if (caller := running.get()) else ""
         self.objects = (list(args), dict(kwargs)) if self.spec.numbered else None
 

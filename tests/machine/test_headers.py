@@ -59,7 +59,7 @@ def test_a_call_with_another_header_is_refused_by_name(local, way):
     assert ledger.values("echo").count(1) == 1
 
 
-def test_a_header_that_a_signal_adds_counts_and_a_direct_call_gets_no_other_tenants_result(local):
+def test_a_header_that_a_signal_adds_counts(local):
     def add_tenant(headers, **_):
         headers["tenant"] = tenants.pop()
 
@@ -68,9 +68,8 @@ def test_a_header_that_a_signal_adds_counts_and_a_direct_call_gets_no_other_tena
     try:
         echo.delay(1)
         local.drain()
-        for call in (echo.delay, echo):
-            with pytest.raises(KeyConflict, match=REFUSAL):
-                call(1)
+        with pytest.raises(KeyConflict, match=REFUSAL):
+            echo.delay(1)
     finally:
         signals.before_task_publish.disconnect(add_tenant)
 
@@ -114,11 +113,15 @@ def test_a_job_may_send_its_own_key_without_its_headers(local):
 def test_headers_that_an_app_adds_in_send_task_reach_the_job(local, site):
     class TenantApp(Celery):
         def send_task(self, name, args=None, kwargs=None, **options):
-            options["headers"] = {**(options.get("headers") or {}), "tenant": "north"}
+            options["headers"] = {**(options.get("headers") or {}), "tenant": tenant}
             return super().send_task(name, args, kwargs, **options)
 
-    site.app.__class__ = TenantApp
+    site.app.__class__, tenant = TenantApp, "north"
     mail.delay()
     chain(mail.si()).delay()
     assert local.drain() == 2
     assert [headers["tenant"] for headers in ledger.values("mail")] == ["north", "north"]
+    assert echo(1) == echo.delay(1).get()
+    tenant = "south"
+    with pytest.raises(KeyConflict, match=REFUSAL):
+        echo(1)

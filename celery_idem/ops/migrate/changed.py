@@ -12,6 +12,7 @@ from ...stores.format1 import Stage
 
 def changed_keys(engine: Engine) -> dict[str, str]:
     """Each task's name, with the reason. Empty once the conversion has begun, as there is no way back then."""
+    engine.transactions.old_outboxes()  # Raises if Django has yet to migrate. The next line fences an empty Redis.
     if engine.store.format1().stage() is not Stage.OPEN:
         return {}
     with suppress(ConfigError):

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from .errors import StoreUnavailable
 from .model.rows import ENDED, SECOND, STATES, Index, Phase
 from .ops.overview import Overview, lane_of
+from .ops.timings import timings
 from .runtime.background import log
 from .runtime.engine import Engine
 
@@ -19,6 +20,9 @@ _GAUGES = {
     "failed_jobs": ("Failed jobs by the class of their error", ("task", "error")),
     "recent_jobs": ("Jobs that ended in the last five minutes", ("task", "queue", "state")),
     "oldest_waiting_seconds": ("How long a job has been due without starting", ("task", "queue")),
+    "wait_seconds": ("How long the task's latest successes waited for their first attempt", ("task", "quantile")),
+    "run_seconds": ("How long the task's latest successes ran", ("task", "quantile")),
+    "skipped_calls": ("Calls that the task's latest successes have answered, as they were remembered", ("task",)),
     "task_paused": ("1 if the task is paused", ("task",)),
     "queue_stalled": ("1 if jobs are due and no worker takes them", ("queue",)),
 }
@@ -69,6 +73,11 @@ def _samples(overview: Overview) -> Iterator[tuple[str, tuple[str, ...], float]]
         yield "oldest_waiting_seconds", lane, overview.waited(indexes)
         # Zeros, so that a series does not vanish when its last job moves on.
         yield from (("jobs", (*lane, STATES[phase]), 0) for phase in kept)
+    for timing in timings(overview):
+        yield "skipped_calls", (timing.task,), timing.skipped
+        for name, spread in (("wait_seconds", timing.wait), ("run_seconds", timing.run)):
+            if spread:
+                yield from ((name, (timing.task, "0.5"), spread.median), (name, (timing.task, "0.95"), spread.p95))
     for task in {task for task, _ in lanes}.union(overview.paused):
         yield "task_paused", (task,), task in overview.paused
     for queue in {queue for _, queue in lanes if queue}:

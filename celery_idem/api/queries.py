@@ -1,20 +1,25 @@
 """`find_jobs`: the one way to select jobs, behind the dashboard and the command line too."""
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
+from functools import partial
+from operator import itemgetter
 from typing import Any
+from uuid import UUID
 
 from celery import Celery
 from celery.utils.functional import chunks
 
-from ..errors import FlowError, InProgress, Superseded, to_seconds
+from ..errors import DamagedRecord, FlowError, InProgress, ResultUnavailable, Superseded, to_seconds
 from ..machine import actions
 from ..machine.interests import is_orphan
 from ..machine.transaction import Transaction
+from ..model.codec import OTHER_FORMAT, REFERENCE
 from ..model.records import load_run
 from ..model.rows import ENDED, NEVER, SECOND, STATES, Index, Lane, Phase, check_state
 from ..model.runs import Run, Task
@@ -26,8 +31,10 @@ PAGE = 100
 PASSES = 3
 Cursor = tuple[int, str]  # A job's time and id.
 TOP: Cursor = (NEVER - 1, "")
+SIFT = 1000  # Rows that a store looks through at once, during which Redis serves nobody else.
+_NOT_IN_JSON = ("none", "uuid", "decimal", "datetime")
 ACTIONS: dict[str, Callable[[Transaction, Run], bool]] = {
-    "retry": lambda tx, job: not (job.unknown or job.superseded or is_orphan(tx, job)) and actions.retry(tx, job),
+    "retry": lambda tx, job: not why_not_in_bulk(tx, job) and actions.retry(tx, job),
     "revoke": actions.revoke,
     "forget": actions.forget,
 }
@@ -45,6 +52,8 @@ class Selection:
     since: int = 0
     before: Cursor = TOP
     where: Callable[[Run], bool] | None = None  # No index helps with this, so each record is read.
+    needles: tuple[str, ...] = ()  # What spares most of those reads; see `Store.sift`.
+    task_test: Callable[[str], bool] | None = None
     phases: frozenset[Phase] = frozenset(STATES)
 
     def _matches(self, index: Index) -> bool:
@@ -54,6 +63,7 @@ class Selection:
             and self.state in (None, STATES[index.phase])
             and self.queue in (None, lane.queue)
             and (self.task is None or lane.task == self.task or fnmatchcase(lane.task, self.task))
+            and (not self.task_test or self.task_test(lane.task))
             and self.error in (None, index.error, index.error.rpartition(".")[2])
         )
 
@@ -75,23 +85,35 @@ class Selection:
     def count(self) -> int:
         return sum(1 for _ in self) if self.where else sum(self.counts())
 
-    def _read(self, index: str, offset: int) -> Iterator[Run]:
-        start, end, limit = (offset + self.before[0], self.before[1]), offset + self.since - 1, 2
-        while start[0] > end and (rows := self.engine.store.page(index, start, end, limit)):
-            yield from (load_run(row) for row in rows if row.due > end)
-            if len(rows) < limit:
+    def _read(self, index: str, offset: int) -> Iterator[tuple[Cursor, Run | None]]:
+        store, start, end = self.engine.store, (offset + self.before[0], self.before[1]), offset + self.since - 1
+        limit = 2
+        while start[0] > end:
+            if self.needles:
+                rows, last = store.sift(index, start, end, SIFT, self.needles)
+            else:
+                rows = store.page(index, start, end, limit)
+                last, limit = (rows[-1].due, rows[-1].id) if len(rows) == limit else None, min(limit * 5, PAGE)
+            yield from (((row.due - offset, row.id), load_run(row)) for row in rows if row.due > end)
+            if not last:
                 return
-            start, limit = (rows[-1].due, rows[-1].id), min(limit * 5, PAGE)
+            if self.needles:
+                yield (last[0] - offset, last[1]), None
+            start = last
 
-    def scan(self) -> Iterator[Run]:
-        """The records, without regard to `where`."""
+    def places(self) -> Iterator[tuple[Cursor, Run | None]]:
+        """The records, without regard to `where`. Between them come places up to which nothing more was found."""
         # A job that changes moves to the present or beyond, so only those met in the future could be met again.
         ahead, now = set(), self.engine.clock.now()
-        for record in heapq.merge(*(self._read(*stretch) for stretch in self._stretches()), key=cursor, reverse=True):
-            if record.id not in ahead:
-                if record.time >= now:
+        stretches = (self._read(*stretch) for stretch in self._stretches())
+        for place, record in heapq.merge(*stretches, key=itemgetter(0), reverse=True):
+            if not (record and record.id in ahead):
+                if record and record.time >= now:
                     ahead.add(record.id)
-                yield record
+                yield place, record
+
+    def scan(self) -> Iterator[Run]:
+        return (record for _, record in self.places() if record)
 
     def __iter__(self) -> Iterator[Job[Any]]:
         return (Job(self.engine, record.id, record) for record in filter(self.where, self.scan()))
@@ -107,7 +129,9 @@ class Selection:
         """Forget all that are not running."""
         return sum(changed for changed, _ in self.steps(ACTIONS["forget"]))
 
-    def steps(self, action: Callable[[Transaction, Run], bool]) -> Iterator[tuple[int, Cursor | None]]:
+    def steps(
+        self, action: Callable[[Transaction, Run], bool], stops: bool = False
+    ) -> Iterator[tuple[int, Cursor | None]]:
         """Act on a page at a time. Yields how many jobs changed and, if it can be left here, where to go on."""
         for page in chunks(self.scan(), PAGE):
             yield self._apply(action, page), cursor(page[-1])
@@ -116,10 +140,13 @@ class Selection:
         where = self.where or bool
         waiting = replace(self, before=TOP, phases=self.phases - ENDED)
         stragglers = replace(waiting, where=lambda job: not (isinstance(job, Task) and job.undoes) and where(job))
-        for _ in range(PASSES if action in (actions.revoke, actions.forget) else 0):
-            if not (changed := sum(stragglers._apply(action, page) for page in chunks(stragglers.scan(), PAGE))):
+        for _ in range(PASSES if stops or action in (actions.revoke, actions.forget) else 0):
+            found = 0
+            for page in chunks(stragglers.scan(), PAGE):
+                found += (changed := stragglers._apply(action, page))
+                yield changed, None
+            if not found:
                 return
-            yield changed, None
 
     def _apply(self, action: Callable[[Transaction, Run], bool], page: Sequence[Run]) -> int:
         def decide(tx: Transaction) -> int:
@@ -140,6 +167,39 @@ def cursor(record: Run) -> Cursor:
     return record.time, record.id
 
 
+def why_not_in_bulk(tx: Transaction, job: Run) -> str:
+    """Why a retry by filter leaves this job alone, if it does."""
+    if job.unknown:
+        return "the outcome is unknown, so retry or resolve each by its id"
+    if job.superseded:
+        return "superseded by a later job with the same key"
+    return "its flow is gone, and the steps before it may have been undone" * is_orphan(tx, job)
+
+
+def is_same(value: object, wanted: object) -> bool:
+    """An id is often text in one call and a number or a UUID in another."""
+    return str(value) == str(wanted) or (value == wanted and isinstance(value, bool) == isinstance(wanted, bool))
+
+
+def needles_for(values: Iterable[object]) -> tuple[str, ...]:
+    """Text that the stored row of a job with all these values must have, unless its arguments are not plain JSON."""
+    # Only letters and digits are spelled alike in Python and in JSON, and even those not in None, 1.50 or a model.
+    texts = [str(value).lower() for value in values if isinstance(value, str | int | UUID)]
+    words = [word for text in texts for word in re.findall("[a-z0-9]+", text) if word not in _NOT_IN_JSON]
+    return (max(words, key=len), f'":"{REFERENCE}', f'":"{OTHER_FORMAT}') if words else ()
+
+
+def _has_arguments(engine: Engine, wanted: Mapping[str, object], job: Run) -> bool:
+    if not (isinstance(job, Task) and job.args):
+        return False
+    try:
+        args, kwargs = engine.call_of(job)
+    except (DamagedRecord, ResultUnavailable):
+        return False
+    named = {**dict(zip(job.names, args, strict=False)), **kwargs}
+    return all(name in named and is_same(named[name], value) for name, value in wanted.items())
+
+
 def find_jobs(
     task: Any = None,
     state: str | None = None,
@@ -147,8 +207,10 @@ def find_jobs(
     error: str | type[BaseException] | None = None,
     since: datetime | timedelta | float | None = None,
     app: Celery | None = None,
+    *,
+    arguments: Mapping[str, Any] | None = None,
 ) -> Selection:
-    """Select jobs by task (or a name or glob), state, queue, the class of a failure, and time."""
+    """Select jobs by task (or a name or glob), state, queue, the class of a failure, time, and named arguments."""
     engine = Engine.of(app or getattr(task, "app", None))
     check_state(state)
     if isinstance(since, datetime):
@@ -161,4 +223,10 @@ def find_jobs(
     task = getattr(task, "name", task)
     if not isinstance(task, str | None):
         raise TypeError(f"task must be a task, its name or a glob, not {task!r}")
-    return Selection(engine, task, state, queue, error, min(max(start, 0), NEVER))
+    selection = Selection(engine, task, state, queue, error, min(max(start, 0), NEVER))
+    if arguments is None:
+        return selection
+    if not (isinstance(arguments, Mapping) and arguments):  # An empty one would have `.revoke()` take every job.
+        raise TypeError(f'arguments must name at least one, as in {{"order_id": 42}}, not {arguments!r}')
+    wanted = dict(arguments)
+    return replace(selection, where=partial(_has_arguments, engine, wanted), needles=needles_for(wanted.values()))

@@ -138,6 +138,10 @@ class Transaction:
         record = self._records[id]
         return record if isinstance(record, kind) else None
 
+    def before(self, id: str, kind: type[R]) -> R | None:
+        """A record that has been read, as it was in the store."""
+        return record if isinstance(record := self._known.get(id), kind) else None
+
     def get(self, id: str, kind: type[R], guess: bool = False) -> R | None:
         self._checked.add(id)
         return self.peek(id, kind, guess)

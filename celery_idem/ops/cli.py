@@ -19,10 +19,16 @@ from ..model.rows import ENDED, FAILURE, Phase
 from ..model.runs import Flow
 from ..runtime.engine import Engine
 from ..runtime.sweeper import sweep
-from . import actions, details, terminal, words, workflows
+from . import actions, details, lists, terminal, words, workflows
+from .causes import causes
+from .effects import Report
+from .masks import showing_data
 from .migrate.changed import changed_keys
 from .migrate.command import migrate
 from .overview import Overview
+from .search import by_id, searched
+from .timeline import TOLD, timeline
+from .timings import timings
 
 UNREACHABLE = 3
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -32,7 +38,8 @@ Command = Callable[..., None]
 class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with showing_data():  # Whoever can run this can read the store.
+                return super().invoke(ctx)
         except IdemError as error:
             click.echo(f"Error: {terminal.plain(str(error))}", err=True)
             ctx.exit(UNREACHABLE if isinstance(error, StoreUnavailable) else 1)
@@ -62,7 +69,7 @@ def when(text: str) -> float | datetime:
 
 def _filters(command: Command) -> Command:
     for option in (
-        click.option("--search", help="Text in the arguments or the error. Reads every job that the rest selects."),
+        click.option("--search", help="An argument, as in order_id=42, or whole words of the arguments or error."),
         click.option("--since", type=when, help="A duration such as 2h, or an ISO date and time."),
         click.option("--error", help="The class of the error that they failed with."),
         click.option("--queue"),
@@ -74,7 +81,7 @@ def _filters(command: Command) -> Command:
 
 
 def _select(engine: Engine, search: str | None, **filters: Any) -> Selection:
-    return details.searched(find_jobs(**filters, app=engine.app), search or "")
+    return searched(find_jobs(**filters, app=engine.app), search or "")
 
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON for scripts.")
@@ -95,8 +102,10 @@ def status(max_wait: float | None, max_failed: int | None, as_json: bool) -> Non
     """Count jobs. Exits with 1 if unhealthy, and 3 if the store is away."""
     overview = Overview(_engine())
     problems = overview.problems(max_wait, max_failed)
-    data = {name: getattr(overview, name) for name in ("total", "queues", "tasks", "paused", "causes", "warnings")}
-    _print(as_json, {"problems": problems, **data}, lambda: terminal.overview(overview, problems))
+    failures, times = causes(overview), timings(overview)
+    data = {name: getattr(overview, name) for name in ("total", "flow_total", "queues", "tasks", "paused", "warnings")}
+    data.update(problems=problems, causes=failures, timings=times)
+    _print(as_json, data, lambda: terminal.overview(overview, problems, failures, times))
     click.get_current_context().exit(int(bool(problems)))
 
 
@@ -106,8 +115,22 @@ def status(max_wait: float | None, max_failed: int | None, as_json: bool) -> Non
 @_json
 def list_jobs(limit: int, as_json: bool, **filters: Any) -> None:
     """List jobs, latest first."""
-    found, more = details.lines(_select(_engine(), **filters), limit or None)
+    engine = _engine()
+    runs, more = lists.first(_select(engine, **filters), limit or None)
+    found = [lists.line(engine, run) for run in runs]
     _print(as_json, found, lambda: terminal.lines(found, "There are more; see --limit." if more else ""))
+
+
+@idem.command("timeline")
+@click.argument("search")
+@_json
+def show_timeline(search: str, as_json: bool) -> None:
+    """Tell what has happened to the jobs that a search finds, such as order_id=42, and to their flows."""
+    engine = _engine()
+    runs, more = lists.first(_select(engine, search), TOLD)
+    events = timeline(engine, runs)
+    note = f"More jobs match. These are the latest {TOLD}." if more else ""
+    _print(as_json, events, lambda: terminal.timeline(events, note))
 
 
 @idem.command()
@@ -117,7 +140,7 @@ def show(id: str, as_json: bool) -> None:
     """Show all that is known of a job."""
     engine = _engine()
     record, found = details.details(engine, id)
-    failed = details.members(engine, record, FAILURE)[0] if record.counts.failed else []
+    failed = lists.members(engine, record, FAILURE)[0] if record.counts.failed else []
     story = workflows.story(engine, record)
     data = {**msgspec.structs.asdict(found), "failed_members": failed, "workflow": story}
     _print(as_json, data, lambda: terminal.details(found, [] if story else failed, story))
@@ -131,11 +154,11 @@ def show(id: str, as_json: bool) -> None:
 def publish(id: str, arguments: str, yes: bool, as_json: bool) -> None:
     """Publish the event that a workflow waits for. Its subscribers get it too."""
     engine = _engine()
-    story = workflows.story(engine, get_job(id, engine.app).snapshot)
+    story = workflows.story(engine, flow := by_id(engine, id))
     waiting = story.waiting if story else None
     if waiting and waiting.event and not yes:
         click.confirm(terminal.plain(f"Publish {waiting.what}?"), abort=True, err=True)
-    done = workflows.publish(engine, id, arguments, waiting.call if waiting else "")
+    done = workflows.publish(engine, flow.id, arguments, waiting.call if waiting else "")
     _print(as_json, {"published": done}, lambda: terminal.say(done))
 
 
@@ -146,6 +169,7 @@ def publish(id: str, arguments: str, yes: bool, as_json: bool) -> None:
 def watch(id: str, timeout: float | None, as_json: bool) -> None:
     """Follow a job or flow until it ends. Exits with 1 unless it succeeds."""
     engine, last = _engine(), None
+    id = by_id(engine, id).id
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     with terminal.progress(hidden=as_json) as draw:
         while True:
@@ -159,6 +183,16 @@ def watch(id: str, timeout: float | None, as_json: bool) -> None:
     click.get_current_context().exit(int(record.phase is not Phase.SUCCEEDED))
 
 
+def _confirm(doing: actions.Action, ids: tuple[str, ...], selection: Selection) -> None:
+    effect = doing.foresee(ids) if ids else doing.foresee_filter(selection, math.inf)
+    count = effect.changed if ids else selection.count()
+    if count and not (ids and doing.name == "retry" and effect.is_routine and not doing.rewind):
+        scope = f"Of the latest {actions.FORESEEN}:" * (not ids and count > actions.FORESEEN)
+        question = [actions.WARNINGS[doing.name], scope, *terminal.effect(effect)]
+        question.append(f"{doing.name.title()} {words.jobs(count)}?")
+        click.confirm(terminal.plain("\n".join(filter(None, question))), abort=True, err=True)
+
+
 def _action(action: str, summary: str) -> click.Command:
     @idem.command(action, help=f"{summary}, by ids or by filter.\n\n{actions.WARNINGS[action]}")
     @click.argument("ids", nargs=-1)
@@ -166,25 +200,30 @@ def _action(action: str, summary: str) -> click.Command:
     @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
     @_json
     def act(ids: tuple[str, ...], yes: bool, as_json: bool, result: str = "null", **filters: Any) -> None:
-        options = {} if (rewind := filters.pop("rewind", None)) is None else {"rewind": rewind}
-        if options and not ids:
+        if (rewind := filters.pop("rewind", None)) is not None and not ids:
             raise click.UsageError("Name each workflow to rewind by its id.")
         if "" in filters.values():  # As from a shell variable that is not set.
             raise click.UsageError("A filter cannot be empty.")
         if bool(ids) == any(value is not None for value in filters.values()):
             raise click.UsageError("Give either ids or a filter. For every job, use --task '*'.")
-        engine, value = _engine(), actions.parse_result(result)
-        selection = _select(engine, **filters)
-        if not yes and not (ids and action == "retry" and not rewind) and (count := len(set(ids)) or selection.count()):
-            question = f"{actions.WARNINGS[action]}\n{action.title()} {words.jobs(count)}?"
-            click.confirm(question, abort=True, err=True)
+        engine = _engine()
+        doing, selection = (
+            actions.Action(engine, action, actions.parse_result(result), rewind),
+            _select(engine, **filters),
+        )
+        if not yes:
+            _confirm(doing, ids, selection)
+        report, skipped, notes = Report(), dict[str, str](), list[str]()
         if ids:
-            skipped = {id: reason for id, reason in actions.by_ids(engine, action, ids, value, **options) if reason}
-            changed = len(set(ids)) - len(skipped)
+            effect, _ = doing.on_ids(ids)
+            report.add(effect)
+            skipped, notes = effect.skipped, effect.notes
         else:
-            skipped, changed = {}, sum(number for number, _ in actions.by_filter(selection, action, value))
-        report = [*skipped.values(), f"{actions.DONE[action]} {words.jobs(changed)}."]
-        _print(as_json, {"changed": changed, "skipped": skipped}, lambda: terminal.say(*report))
+            list(doing.on_filter(selection, report))
+        said = [*skipped.values(), " ".join(doing.sentences(report)), *notes]
+        said += ["No job matches the filter."] * (not (ids or report.changed or report.left))
+        data = {"changed": report.changed, "skipped": skipped, "will_run": report.starts, "left": report.left}
+        _print(as_json, data, lambda: terminal.say(*said))
         click.get_current_context().exit(int(bool(skipped)))
 
     return act

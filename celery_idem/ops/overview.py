@@ -1,5 +1,6 @@
 """The state of the whole store, from counts of its indexes. Its cost does not grow with the number of jobs."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from datetime import datetime
@@ -10,14 +11,14 @@ from msgspec import Struct
 from ..machine.limiter import is_ordered
 from ..model.records import load_run
 from ..model.rows import ENDED, FOREVER, NEVER, SECOND, STATES, Index, Lane, Phase
-from ..model.runs import Task
+from ..model.runs import Run, Task
+from ..model.specs import Kind
 from ..runtime.engine import Engine
-from .masks import Shown
 from .words import CAP, ORDER, Count, moment, span
 
 BARS = 20
 WINDOWS = (3600, 600, 60)
-CAUSES = 15
+HELD = 15  # Indexes in which failed jobs that hold a line are looked for.
 LINES = 5
 SPANS = 250  # Counted in one request, during which Redis serves nobody else.
 
@@ -32,14 +33,6 @@ class Tally(Struct):
     @property
     def waited(self) -> str:
         return span(self.oldest) if self.oldest else ""
-
-
-class Cause(Struct):
-    task: str
-    state: str
-    error: str  # Empty for jobs between retries, which are not filed by their error.
-    count: Count
-    latest: str
 
 
 class Bar(Struct):
@@ -58,6 +51,21 @@ class Overview:
         # A pause is a flag in its task's lane; the other flags are the library's own.
         flags = {lane_of(index).task for index in indexes if index.phase is Phase.FLAG}
         self.paused = sorted(task for task in flags if not is_own(task))
+        # See `Excuse`. A worker's names a queue, and a resumed task's does not.
+        excuses = [lane_of(index) for index, due in indexes.items() if index.phase is Phase.UPKEEP and due > self.now]
+        self._resumed, self._busy = {lane.task for lane in excuses}, {lane.queue for lane in excuses}
+
+    @cached_property
+    def flows(self) -> set[str]:
+        """The names under which flows are listed. A workflow's is known only from one of its runs."""
+        tasks = grouped(self.firsts, lambda index: lane_of(index).task)
+        rows = {
+            task: self.engine.store.page(str(indexes[0]), (-1, ""), 2 * NEVER, 1) for task, indexes in tasks.items()
+        }
+        return {task for task in tasks if is_own(task) or any(load_run(r).kind is Kind.WORKFLOW for r in rows[task])}
+
+    def of_flows(self, indexes: Iterable[Index], wanted: bool = True) -> list[Index]:
+        return [index for index in indexes if (lane_of(index).task in self.flows) == wanted]
 
     @property
     def pausable(self) -> set[str]:
@@ -74,7 +82,7 @@ class Overview:
         return {index: Count(count, count == cap) for index, count in zip(indexes, counts, strict=True)}
 
     @cached_property
-    def _counts(self) -> dict[Index, Count]:
+    def counts(self) -> dict[Index, Count]:
         return self.count(self.firsts, 0, CAP)
 
     def waited(self, indexes: Iterable[Index]) -> float:
@@ -83,12 +91,18 @@ class Overview:
         return (self.now - min([self.now, *firsts])) / SECOND
 
     def _tally(self, name: str, indexes: list[Index]) -> Tally:
-        counts = {state: Count.sum(self._counts[s] for s in indexes if STATES[s.phase] == state) for state in ORDER}
+        counts = {state: Count.sum(self.counts[s] for s in indexes if STATES[s.phase] == state) for state in ORDER}
         return Tally(name, counts, self.waited(indexes))
 
     @cached_property
     def total(self) -> Tally:
-        return self._tally("", list(self.firsts))
+        """Without flows: an order whose charge has failed is one failure, however many flows report it."""
+        counts = self._tally("", self.of_flows(self.firsts, False)).counts
+        return Tally("", counts, self.waited(self.firsts))
+
+    @cached_property
+    def flow_total(self) -> Tally:
+        return self._tally("", self.of_flows(self.firsts))
 
     @cached_property
     def tasks(self) -> list[Tally]:
@@ -105,11 +119,13 @@ class Overview:
 
     @cached_property
     def stalled(self) -> list[str]:
-        """The queues in which a job has been due for a whole lease, while none has run."""
+        """The queues in which a job has been due for a whole lease, while none has run and no worker was busy."""
         lease, stalled = self.engine.settings.lease, []
         everything = grouped(self.firsts, lambda index: lane_of(index).queue)
-        for queue, indexes in grouped(self.active(), lambda index: lane_of(index).queue).items():
-            if queue and self.waited(index for index in indexes if index.phase not in (Phase.HELD, Phase.NEXT)) > lease:
+        active = [index for index in self.active() if lane_of(index).task not in self._resumed]
+        for queue, indexes in grouped(active, lambda index: lane_of(index).queue).items():
+            due = (index for index in indexes if index.phase not in (Phase.HELD, Phase.NEXT))
+            if queue and queue not in self._busy and self.waited(due) > lease:
                 since = dict.fromkeys((Phase.SUCCEEDED, Phase.FAILED), self.now - round(lease * SECOND))
                 since[Phase.RUNNING] = self.now
                 signs = [(str(index), since[index.phase], NEVER) for index in everything[queue] if index.phase in since]
@@ -126,7 +142,7 @@ class Overview:
     def held_lines(self) -> list[str]:
         """Sentences on the first few failed jobs that have others behind them in an ordered line."""
         store, kept = self.engine.store, [index for index in self.on(Phase.FAILED) if index.keep == FOREVER]
-        jobs = (load_run(row) for index in kept[:CAUSES] for row in store.page(str(index), (-1, ""), NEVER, SPANS))
+        jobs = (load_run(row) for index in kept[:HELD] for row in store.page(str(index), (-1, ""), NEVER, SPANS))
         failed = {job.places[0].id: job for job in jobs if isinstance(job, Task) and is_ordered(job)}
         lines = [row for row in (store.read(list(failed)) if failed else {}).values() if row.counts.open]
         lines.sort(key=lambda row: (-row.counts.open, row.id))
@@ -140,30 +156,21 @@ class Overview:
         if max_wait is not None and (waited := self.waited(self.active())) > max_wait:
             found.append(f"A job has waited for {span(waited)}.")
         if max_failed is not None:
-            failed = Count.sum(self.count(self.on(Phase.FAILED), 0, max_failed + CAP).values())
+            indexes = self.of_flows(self.on(Phase.FAILED), False) or self.on(Phase.FAILED)
+            failed = Count.sum(self.count(indexes, 0, max_failed + CAP).values())
             found += [f"Failed jobs: {failed}."] * (failed.number > max_failed)
         return found
 
     def on(self, *phases: Phase) -> list[Index]:
         return [index for index in self.firsts if index.phase in phases]
 
-    @cached_property
-    def causes(self) -> list[Cause]:
-        """Failures by task and error, commonest first. The first few have their latest message."""
-        groups = defaultdict(list)
-        for index in self.on(Phase.FAILED, Phase.BACKOFF):
-            groups[lane_of(index).task, STATES[index.phase], index.error].append(index)
-        causes = [Cause(*key, Count.sum(self._counts[s] for s in indexes), "") for key, indexes in groups.items()]
-        causes.sort(key=lambda cause: (-cause.count.number, is_own(cause.task), cause.task))
-        for cause in causes[:CAUSES]:
-            indexes = groups[cause.task, cause.state, cause.error]
-            if rows := [row for index in indexes for row in self.engine.store.page(str(index), (NEVER, ""), 0, 1)]:
-                cause.latest = Shown(self.engine, load_run(max(rows, key=lambda row: row.due))).error
-        return causes
+    def latest(self, indexes: list[Index], limit: int) -> list[Run]:
+        rows = [row for index in indexes for row in self.engine.store.page(str(index), (NEVER, ""), 0, limit)]
+        return [load_run(row) for row in heapq.nlargest(limit, rows, key=lambda row: row.due)]
 
     def chart(self) -> tuple[int, list[Bar]]:
         """A number of seconds, and the jobs that ended in them. It is shorter where counting would be slow."""
-        indexes = [index for index in self.on(Phase.SUCCEEDED, Phase.FAILED) if not is_own(lane_of(index).task)]
+        indexes = self.of_flows(self.on(Phase.SUCCEEDED, Phase.FAILED), False)
         for window in WINDOWS:
             step = window * SECOND // BARS
             starts = [(self.now // step - back) * step for back in reversed(range(BARS))]

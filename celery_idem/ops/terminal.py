@@ -1,5 +1,6 @@
 """Draws reports in a terminal. Every string goes through `plain`, and none is read as markup."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -12,8 +13,14 @@ from rich.tree import Tree
 
 from ..model.rows import FAILURE, PENDING, RETRY, STARTED, SUCCESS
 from ..model.runs import Flow, Run
-from .details import Details, Line, Node
-from .overview import CAUSES, Overview, Tally
+from .causes import Cause
+from .details import Details
+from .effects import Effect
+from .lists import Line
+from .overview import Overview, Tally
+from .timeline import Event
+from .timings import Timing
+from .tree import Node
 from .words import ORDER
 from .workflows import Story
 
@@ -54,28 +61,66 @@ def say(*texts: str, style: str = "") -> None:
         _console().print(_text(text, style), soft_wrap=True)
 
 
-def overview(report: Overview, problems: Sequence[str]) -> None:
+def overview(report: Overview, problems: Sequence[str], causes: Sequence[Cause], timings: Sequence[Timing]) -> None:
     def row(tally: Tally, note: str = "") -> list[Text]:
         counts = (_text(n, COLOURS.get(state, "") if n.number else "dim") for state, n in tally.counts.items())
         return [_text(tally.name + note), *counts, _text(tally.waited)]
 
     numbers = (*ORDER, "Oldest", "Jobs")
     _table(("Queue", *ORDER, "Oldest"), [row(tally) for tally in report.queues], numbers)
-    _table(("Task", *ORDER, "Oldest"), [*map(row, report.tasks), row(report.total, "All")], numbers)
-    causes = [
-        [_text(cause.count), _state(cause.state), _text(cause.task), _text(cause.latest or cause.error, limit=150)]
-        for cause in report.causes[:CAUSES]
-    ]
-    _table(("Jobs", "State", "Task", "Latest error"), causes, numbers)
+    _table(("Task", *ORDER, "Oldest"), [*map(row, report.tasks), row(report.total, "All but flows")], numbers)
+    times = [[_text(cell or "") for cell in (t.task, t.sample, t.wait, t.run, t.skipped)] for t in timings]
+    titles = ("Task", "Latest successes", "Wait: median / 95%", "Run: median / 95%", "Calls skipped")
+    _table(titles, times, titles[1:])
+    for title, flows in (("Task", False), ("Flow", True)):
+        rows = [[_text(c.count), _state(c.state), _text(c.task), _errors(c)] for c in causes if c.flow == flows]
+        _table(("Jobs", "State", title, "Error"), rows, numbers)
     say(*(f"Paused: {task}" for task in report.paused), *report.warnings, style="yellow")
     say(*problems or ["No queue is stalled."], style="red" if problems else "green")
+
+
+def _errors(cause: Cause) -> Text:
+    if len(cause.messages) < 2 and not cause.others:
+        return _text(cause.messages[0].text if cause.messages else cause.error, limit=150)
+    found = [_text(f"{each.count} of the latest {cause.sample}: {each.text}", limit=150) for each in cause.messages]
+    return Text("\n").join(found + [_text(f"{cause.others} with other messages", "dim")] * bool(cause.others))
+
+
+def _named(job: Line | None) -> str:
+    return f"{job.task} {job.id} {'UNDONE' if job.undone else job.state}" if job else ""
+
+
+def timeline(events: Sequence[Event], note: str) -> None:
+    rows = [
+        [
+            _text(f"{event.time.astimezone():%Y-%m-%d %H:%M:%S}"),
+            _text(event.job.id[:8]),
+            _text(f"{event.job.task}({event.job.arguments})", limit=70),
+            _text(event.what + (f" {event.other.task} {event.other.id[:8]}" if event.other else "")),
+            _text(event.detail, limit=90),
+        ]
+        for event in events
+    ]
+    _table(("Time", "Id", "Job", "What", "Detail"), rows)
+    say(note if events else "No jobs match.")
+
+
+def effect(foreseen: Effect) -> Iterator[str]:
+    """The lines of a question."""
+    yield from foreseen.notes
+    yield from (f"{count} left alone: {reason}" for reason, count in Counter(foreseen.skipped.values()).items())
+    if foreseen.stops > foreseen.changed:
+        yield f"This stops {foreseen.stops:,} jobs."
+    for title, steps in foreseen.lists:
+        yield f"{title}: {steps.count:,}"
+        yield from (f"  {s.task}({s.arguments[:80]})" + f": {s.note}" * bool(s.note) for s in steps.named)
 
 
 def lines(found: Sequence[Line], note: str = "") -> None:
     rows = [
         [
             _text(job.id),
-            _state(job.state),
+            _state("UNDONE" if job.undone else job.state),
             _text(job.when),
             _text(f"{job.task}({job.arguments})", limit=90),
             _text(job.error, limit=80),
@@ -100,8 +145,14 @@ def details(found: Details, failed: Sequence[Line], story: Story | None = None) 
         "Error": job.error,
         "Duplicates": found.duplicates,
         "Members": status and "{succeeded:,} of {total:,} succeeded, {failed:,} failed".format(**status),
+        "Calls skipped": found.skipped,
+        "Failed step": _named(found.failed_step),
+        "Waits for": "\n".join(map(_named, found.waits_for)),
+        "Sent by": _named(found.sender),
         "Flows": " ".join(flow.id for flow in found.flows),
-        "Undone by": found.undo and f"{found.undo.task} {found.undo.state} {found.undo.id}",
+        "Undone by": _named(found.undo),
+        "Undoes": _named(found.undoes),
+        "Next run": _named(found.successor),
         "Batches": " ".join(batch.id for batch in found.batches),
     }
     grid = Table.grid("", "", padding=(0, 2))

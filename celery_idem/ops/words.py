@@ -40,6 +40,10 @@ def relative(time: int, now: int) -> str:
     return "now" if seconds < 2 else f"in {span(seconds)}" if time > now else f"{span(seconds)} ago"
 
 
-def jobs(count: Count | int) -> str:
+def number_of(count: Count | int, noun: str) -> str:
     count = count if isinstance(count, Count) else Count(count)
-    return f"{count} job{'s' * (count.number != 1)}"
+    return f"{count} {noun}{'s' * (count.number != 1)}"
+
+
+def jobs(count: Count | int) -> str:
+    return number_of(count, "job")

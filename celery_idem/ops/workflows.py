@@ -73,7 +73,7 @@ def _step(engine: Engine, number: int, step: Member, own: Run | None) -> CallLin
 def _call(engine: Engine, number: int, call: Call, masks: Masks) -> CallLine:
     line = CallLine(number, _named(call, masks), SUCCESS if call.done else PENDING, "")
     if call.error:
-        line.state, line.outcome = FAILURE, masks.text(str(call.error))
+        line.state, line.outcome = FAILURE, masks.error(call.error)
     elif call.kind == "next_run":
         line.id = call.value
     elif call.value:
@@ -82,7 +82,7 @@ def _call(engine: Engine, number: int, call: Call, masks: Masks) -> CallLine:
         except IdemError as error:
             line.outcome = f"(cannot be read: {masks.text(str(error))})"
         else:
-            line.outcome = masks.value(value[1]) if call.kind == "event" else masks.call([value], {}, [call.name], {})
+            line.outcome = masks.value(value[1]) if call.kind == "event" else masks.call([value], {}, [call.name])
             line.outcome = line.outcome.removeprefix(f"{call.name}=")
     elif call.until:
         line.outcome = f"{'timed out' if call.done and call.kind != 'sleep' else 'until'} {_time(engine, call.until)}"
@@ -91,7 +91,7 @@ def _call(engine: Engine, number: int, call: Call, masks: Masks) -> CallLine:
 
 def _named(call: Call, masks: Masks) -> str:
     if call.kind == "event":
-        return f"{call.name}.wait({masks.call([], {call.key[0]: codec.loads(call.key[1])}, [], {})})"
+        return f"{call.name}.wait({masks.call([], {call.key[0]: codec.loads(call.key[1])})})"
     names = {"remember": f"remember({call.name})", "timeout": "get()", "next_run": f"{call.name}.delay()"}
     return names.get(call.kind, "sleep()")
 
@@ -121,7 +121,7 @@ def waiting(engine: Engine, flow: Workflow) -> Waiting | None:
     call = load_call(part.data)
     if call.kind == "sleep":
         return Waiting("the end of a sleep", until)
-    value = Masks().call([], {call.key[0]: codec.loads(call.key[1])}, [], {})
+    value = Masks().call([], {call.key[0]: codec.loads(call.key[1])})
     return Waiting(f"the event {call.name} with {value}", until, call.name, slot)
 
 

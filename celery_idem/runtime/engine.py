@@ -188,6 +188,16 @@ class Engine:
                 if pause := tries.conflicted(reply.conflicts, reply.refusal):
                     time.sleep(pause)
 
+    def preview(self, decide: Callable[[Transaction], T]) -> T:
+        """What a decision would come to now. Nothing is committed."""
+        if not self._verified:
+            self.verify()
+        tx = Tries(self.world._replace(store=joined.get() or self.store), ()).begin(self.clock.now())
+        tx.guessing = False
+        value = decide(tx)
+        upkeep.advance_notified(tx, {})
+        return value
+
     def _commit(self, tx: Transaction) -> tuple[list[Record], Reply]:
         """Returns the records as they are if the store has taken them, and its reply."""
         change, written = tx.change()

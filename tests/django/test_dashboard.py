@@ -33,7 +33,7 @@ def browser(monkeypatch):
 class Admin:
     def __init__(self, site, browser, **env):
         self.site, self.browser = site, browser
-        site.conf["imports"] = ["tests.support.tasks", "tests.support.incident"]
+        site.conf["imports"] = ["tests.support.tasks", "tests.support.incident", "tests.support.orders"]
         self.server = site.start(
             "-m", "tests.support.admin_site", env={"DJANGO_SETTINGS_MODULE": "tests.support.admin_site", **env}
         )
@@ -116,7 +116,8 @@ def test_it_is_closed_by_default_and_acts_only_on_a_post_by_someone_who_may(loca
         assert not page.locator(".idem form[method=post] button").count()
 
     page = admin.log_in("operator")
-    assert page.request.get("act/", params=retry).status == page.request.get("pause/").status == 405
+    for path in ("act/", "pause/"):
+        assert "Nothing was done" in page.request.get(path, params={**retry, "pause": broken.name}).text()
     assert page.request.post("act/", form=retry).status == 403  # Without its CSRF token.
     for action in ("revoke", "forget", "resolve"):
         assert f"Yes, {action}" in post(page, "act/", action=action, id=job.id).text()
@@ -182,6 +183,10 @@ def test_pages_show_jobs_flows_and_batches_as_text_and_their_buttons_work(local,
     )
     page.locator(".graph .node.FAILURE:not(.flow) a").click()
     press(page, "Resolve")
+    page.get_by_label("Result").fill("by hand")
+    press(page, "Yes, resolve")
+    expect(page.get_by_role("alert")).to_contain_text("must be JSON")
+    expect(page.get_by_label("Result")).to_have_value("by hand")
     page.get_by_label("Result").fill('{"by": "hand"}')
     press(page, "Yes, resolve")
     expect(page.locator("dt:text('Result') + dd")).to_have_text("{'by': 'hand'}")
@@ -190,7 +195,7 @@ def test_pages_show_jobs_flows_and_batches_as_text_and_their_buttons_work(local,
 
     page.goto(f"{unknown.id}/")
     press(page, "Retry")
-    expect(page.locator(".notice")).to_contain_text("may already have had its effect")
+    expect(page.locator(".effect")).to_contain_text("It may have had its effect")
     assert unknown.state == "FAILURE"
 
     page.goto(f"{batch.job.id}/")
@@ -204,6 +209,8 @@ def test_pages_show_jobs_flows_and_batches_as_text_and_their_buttons_work(local,
     page.wait_for_url("**before=**")
     page.get_by_label("Select all on this page").check()
     press(page, "Revoke")
+    expect(page.get_by_role("heading", name="Revoke 50 jobs?")).to_be_visible()
+    expect(page.locator("#picked tbody tr")).to_have_count(50)
     press(page, "Yes, revoke")
     expect(page.locator(".messagelist")).to_contain_text("Revoked 50 jobs.")
     # From the second page too, "all" is the whole filter. With no patience it takes a request for each 100.

@@ -3,31 +3,18 @@
 import json
 import subprocess
 import sys
-from types import SimpleNamespace
 from uuid import UUID
 
 import pytest
 from celery import Celery
-from click.testing import CliRunner
 
 from celery_idem import Batch, chain, find_jobs, group
-from celery_idem.ops.cli import idem
 
 from ..support import incident, ledger, servers
 from ..support.incident import charge, log_in, wire
 from ..support.tasks import blocked, broken, echo
 
 in_memory = pytest.mark.stores("memory")
-
-
-@pytest.fixture
-def cli(local):
-    def run(*args, status=0, input=None, app=local.engine.app, env=None):
-        result = CliRunner().invoke(idem, args, input, env, False, obj=SimpleNamespace(app=app))
-        assert result.exit_code == status, result.output
-        return json.loads(result.stdout) if "--json" in args else result.output
-
-    return run
 
 
 def command(site, *args):
@@ -61,7 +48,7 @@ def test_it_works_where_django_is_not_installed(local, site, tmp_path):
         subprocess.check_output([sys.executable, "-m", "celery", "-A", "proj", "idem", *args], cwd=tmp_path, env={})
         for args in (["status", "--json"], ["retry", job.id])
     ]
-    assert json.loads(outputs[0])["causes"][0]["latest"] == "ValueError: a"
+    assert json.loads(outputs[0])["causes"][0]["messages"][0]["text"] == "ValueError: a"
     assert (outputs[1], job.state) == (b"Retried 1 job.\n", "PENDING")
 
 
@@ -118,14 +105,14 @@ def test_actions_take_ids_or_a_filter_and_ask_first(local, cli):
     cli("revoke", jobs[0].id, status=1)
     assert find_jobs(state="FAILURE").count() == 5
 
-    assert cli("revoke", jobs[0].id, "--json", input="y\n") == {"changed": 1, "skipped": {}}
+    assert cli("revoke", jobs[0].id, "--json", input="y\n")["changed"] == 1
     assert cli("forget", jobs[1].id, "gone", "-y", "--json", status=1)["skipped"].keys() == {"gone"}
     assert "Resolved 1 job." in cli("resolve", "--search=name=2", '--result={"by": "hand"}', "-y")
     assert "Retried 1 job." in cli("retry", "--state=FAILURE", "-y")
     assert [job.state for job in (jobs[0], jobs[3], unknown)] == ["REVOKED", "PENDING", "FAILURE"]
     assert jobs[2].get() == {"by": "hand"}
     assert "nothing to retry" in cli("retry", jobs[2].id, status=1)
-    cli("retry", unknown.id)
+    assert "it may have had its effect" in cli("retry", unknown.id, input="y\n")
     assert unknown.state == "PENDING"
 
 

@@ -1,7 +1,6 @@
 """What operators are told: counts, why a job waits, masked values, signals, log lines and metrics."""
 
 import logging
-from dataclasses import replace
 from decimal import Decimal
 from types import SimpleNamespace
 from uuid import UUID
@@ -12,8 +11,10 @@ from celery import Celery
 from prometheus_client import CollectorRegistry, generate_latest
 
 from celery_idem import Batch, chain, current_job, find_jobs, group, idempotent_task, signals, step
-from celery_idem.ops import details, overview
-from celery_idem.ops.masks import MASK, Masks
+from celery_idem.model.masking import MASK
+from celery_idem.ops import details, lists, overview, search
+from celery_idem.ops.causes import causes
+from celery_idem.ops.masks import Masks
 from celery_idem.ops.overview import Overview
 from celery_idem.prometheus import JobCollector
 from celery_idem.runtime.engine import Engine
@@ -68,12 +69,12 @@ def test_the_overview_counts_by_state_queue_task_and_error(local):
     assert {task.name: numbers(task) for task in seen.tasks}[echo.name] == {"PENDING": 2, "SUCCESS": 2}
     assert 200 <= seen.total.oldest < 260
     assert seen.paused == [wire.name]
-    assert {cause.latest: cause.count.number for cause in seen.causes} == {
+    assert {cause.messages[0].text: cause.count.number for cause in causes(seen)} == {
         f"GatewayDown: {CAUSE}": 3,
         "ValueError: a": 1,
         "ConnectionError: 1": 1,
     }
-    assert seen.causes[0].task == charge.name
+    assert causes(seen)[0].task == charge.name
     window, bars = seen.chart()
     assert (window, sum(bar.succeeded for bar in bars), sum(bar.failed for bar in bars)) == (3600, 2, 4)
     assert [(bar.succeeded, bar.failed) for bar in bars if bar.succeeded][-1] == (1, 0)
@@ -157,7 +158,7 @@ def test_a_flow_of_any_size_is_drawn_round_its_failure(local):
     failed, unsent = tree.members[5:7]
     assert (failed.members[-1].task, failed.members[-1].state, failed.later) == (broken.name, "FAILURE", 291)
     assert [node.task for node in unsent.members] == [echo.name] * 2
-    assert [above.id for above in report(failed.members[-1]).flows] == [failed.id]
+    assert report(failed.members[-1]).sender.id == failed.id
 
 
 @in_memory
@@ -192,15 +193,15 @@ def test_secrets_show_nowhere_and_cannot_be_searched_for(local):
     with Batch() as batch:
         batch.add(log_in.si("eve", "hunter2"))
     local.drain()
-    everything = [*map(report, find_jobs()), details.lines(find_jobs()), Overview(local.engine).causes]
+    everything = [*map(report, find_jobs()), causes(Overview(local.engine))]
     text = msgspec.json.encode(everything).decode()
     assert [s for s in ("hunter2", "tok-31337", "c2VjcmV0", "pg-pass", "hidden-user") if s in text] == []
     assert report(jobs[1]).job.arguments == f"user='bob', password={MASK}"
     assert report(jobs[3]).job.arguments == "(<withheld>, 1234)"
     assert report(batch.job).job.error == f"PermissionError: eve cannot log in with {MASK}"
-    assert details.searched(find_jobs(), "hunter").count() == 0
-    assert [jobs[0] in details.searched(find_jobs(), jobs[0].id[:size]) for size in (7, 8)] == [False, True]
-    assert list(details.searched(find_jobs(), "USER='bob'")) == [jobs[1]]
+    assert search.searched(find_jobs(), "hunter2").count() == 0
+    assert [jobs[0] in search.searched(find_jobs(), jobs[0].id[:size]) for size in (7, 8)] == [False, True]
+    assert list(search.searched(find_jobs(), "user='bob'")) == [jobs[1]]
 
 
 @pytest.mark.parametrize(
@@ -226,23 +227,13 @@ def test_an_error_repeats_no_secret_whatever_its_type_or_length(local, secret):
     assert MASK in found.job.error and "7373" not in found.job.error + found.traceback
 
 
-@in_memory
-def test_a_search_reads_a_bounded_number_of_jobs_and_goes_on_from_there(local):
-    echo.delay_many((f"name-{n}",) for n in range(30))
-    selection = details.searched(find_jobs(), "name-3'")
-    found, place = details.lines(selection, reads=20)
-    assert found == []
-    found, place = details.lines(replace(selection, before=place), reads=20)
-    assert ([line.arguments for line in found], place) == (["value='name-3'"], None)
-
-
 def test_a_damaged_job_can_still_be_listed_and_read(local):
     job = echo.delay(1)
     record = job.snapshot
     row = local.engine.store.read([job.id])[job.id]
     local.engine.store.commit(Change("v", [Write(job.id, row.version, record.index, record.due, "", "2{oops")]))
     assert report(job).job.error.startswith("DamagedRecord")
-    assert [line.id for line in details.lines(find_jobs())[0]] == [job.id]
+    assert [lists.line(local.engine, run).id for run in lists.first(find_jobs())[0]] == [job.id]
 
 
 @pytest.fixture

@@ -8,12 +8,11 @@ from ..support import ledger
 from ..support.faults import DAY
 from ..support.incident import log_in
 from ..support.workflows import CardDeclined, charge, collect, notify, paid, ran, refund, ship, start
-from .test_cli import cli  # noqa: F401
 
 pytestmark = pytest.mark.stores("memory")
 
 
-def test_show_gives_the_calls_in_order_and_the_wait_which_an_operator_can_end(local, cli):  # noqa: F811
+def test_show_gives_the_calls_in_order_and_the_wait_which_an_operator_can_end(local, cli):
     ledger.set_flag("break-charge")
     job = collect.delay(42)
     local.drain(), local.advance(DAY + 1), local.drain()
@@ -35,14 +34,14 @@ def test_show_gives_the_calls_in_order_and_the_wait_which_an_operator_can_end(lo
     assert "does not wait" in cli("publish", job.id, "--yes", status=1)
 
 
-def test_an_operator_hears_that_an_equal_publication_has_changed_nothing(local, cli):  # noqa: F811
+def test_an_operator_hears_that_an_equal_publication_has_changed_nothing(local, cli):
     paid.publish(1)
     job = start(lambda: [paid.wait(1), paid.wait(1)])
     local.drain()
     assert "still waits" in cli("publish", job.id, "--yes")
 
 
-def test_secrets_stay_off_a_workflows_page(local, cli):  # noqa: F811
+def test_secrets_stay_off_a_workflows_page(local, cli):
     def api_token():
         return "hunter2-remembered"
 
@@ -64,7 +63,7 @@ def test_secrets_stay_off_a_workflows_page(local, cli):  # noqa: F811
     assert job.failed() and "api_token" in text and "hunter2" not in text
 
 
-def test_a_retry_of_all_failures_skips_a_workflow_that_needs_a_rewind(local, cli):  # noqa: F811
+def test_a_retry_of_all_failures_skips_a_workflow_that_needs_a_rewind(local, cli):
     def order():
         try:
             ship(1)

@@ -34,7 +34,8 @@ PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 ROOT_URLCONF, STATIC_URL, DEBUG = "__main__", "/static/", True
 USE_THOUSAND_SEPARATOR = True  # Which must not get into addresses or drawings.
 USE_TZ, TIME_ZONE = False, "Asia/Tokyo"  # Pages show local time all the same.
-USERS = {"operator": ["view_job", "act_on_job"], "viewer": ["view_job"], "actor": ["act_on_job"], "clerk": []}
+USERS = {"viewer": ["view_job"], "actor": ["act_on_job"], "clerk": []}
+USERS["operator"] = ["view_job", "view_job_data", "act_on_job"]
 
 if __name__ == "__main__":
     from .worker_app import app
@@ -52,7 +53,7 @@ if __name__ == "__main__":
 
     from celery_idem.django import admin as dashboard
 
-    dashboard.PATIENCE = float(os.environ.get("IDEM_TEST_PATIENCE", dashboard.PATIENCE))
+    dashboard.JobAdmin.patience = float(os.environ.get("IDEM_TEST_PATIENCE", dashboard.JobAdmin.patience))
     urlpatterns = [path("admin/", admin.site.urls)]
     call_command("migrate", verbosity=0)
     for name, permissions in USERS.items():

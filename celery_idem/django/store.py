@@ -41,6 +41,7 @@ class SqlStore(Store):
             raise ConfigError(f"The Django store runs on PostgreSQL, MariaDB, MySQL or SQLite, not {self._vendor}")
         self._mysql = self._vendor == "mysql"
         self._lock = "" if self._vendor == "sqlite" else " FOR UPDATE"
+        self._share = self._lock and (" LOCK IN SHARE MODE" if self._mysql else " FOR SHARE")
         self._skip = self._lock and " FOR UPDATE SKIP LOCKED"
         self._pool = Pool(alias, lease, self._resent)
         self._scans = Scans(self._vendor, self._in_order, joined)
@@ -159,8 +160,10 @@ class SqlStore(Store):
         # Not INSERT IGNORE, under which a row that the server refuses would look like a conflict for ever.
         insert = f"INSERT INTO {JOB} ({ROW},{READABLE}) VALUES %s" + " ON CONFLICT DO NOTHING" * (not self._mysql)
         yield from _in_lots(insert, new)
+        counted = {id for id, _ in change.counts}  # Two that shared the lock would deadlock when both add to it.
         for id, version in change.checks:  # One by one, or MariaDB may lock its way through a small table.
-            sql = f"SELECT version FROM {JOB} WHERE id=%s{self._lock if version else ''}"
+            lock = self._lock if id in counted else self._share
+            sql = f"SELECT version FROM {JOB} WHERE id=%s{lock if version else ''}"
             yield (sql, (id,)), [version] if version else []
 
     def _readable(self, write: Write) -> tuple[str | None, ...]:

@@ -1,5 +1,7 @@
 """How a batch is opened, filled and closed. Its members then end as those of any group."""
 
+from secrets import randbelow
+
 from ..errors import Cancelled, InProgress, JobNotFound, KeyConflict
 from ..model.keys import digest
 from ..model.rows import SECOND, Phase
@@ -11,6 +13,7 @@ from .schedule import park
 from .transaction import Transaction
 
 PATIENCE = 3600 * SECOND  # How long a batch that is filled from the outbox waits for its next entry.
+POSITIONS = 2**51
 
 
 class Feed(Stored):
@@ -99,6 +102,9 @@ def _add(tx: Transaction, batch: Batch, specs: tuple[JobSpec, ...], by_member: b
     named: dict[str, JobSpec] = {}
     for spec in specs:
         named.setdefault(digest(spec.key, spec.fingerprint) if spec.fingerprint else spec.key, spec)
+    # Runs before slots: whoever fills a slot after this has read its run, makes this commit fail.
+    submit.prefetch(tx, list(named.values()))
+    tx.load(run.next for spec in named.values() if (run := tx.holder(spec.key, guess=True)))
     there = tx.world.store.parts(batch.id, list(named)) if batch.size else {}
     new = {slot: spec for slot, spec in named.items() if slot not in there}
     conflicts.check_members(tx, ((part, named[slot]) for slot, part in there.items()))
@@ -108,7 +114,12 @@ def _add(tx: Transaction, batch: Batch, specs: tuple[JobSpec, ...], by_member: b
     if len(new) < len(specs):
         added = set(map(id, new.values()))
         tx.unclosed += (call for spec in specs if id(spec) not in added for call in spec.announced_calls())
-    submit.prefetch(tx, list(new.values()))
-    for slot, spec in new.items():
-        members.send(tx, batch, slot, batch.size, spec)
-        batch.size = batch.reached = batch.size + 1
+    if not by_member:
+        for slot, spec in new.items():
+            members.send(tx, batch, slot, batch.size, spec)
+            batch.size = batch.reached = batch.size + 1
+        return
+    # Hundreds of members may add at once, so they leave the batch's row alone, and draw their positions by lot.
+    for position, (slot, spec) in enumerate(new.items(), POSITIONS + randbelow(POSITIONS - len(new))):
+        members.send(tx, batch, slot, position, spec)
+        tx.touch(submit.latest(tx, spec.key) or batch)

@@ -13,8 +13,13 @@ from .transaction import MissingPart, Transaction
 
 
 def advance(tx: Transaction, group: Group) -> None:
+    if isinstance(group, Batch):
+        group.size = group.reached = group.counts.members
     if members.take_request(group):
         group.cursor = -1
+        if isinstance(group, Batch) and group.revoked and group.counts.open and group.phase is Phase.PARKED:
+            hurry(tx, group)  # Members can add to it until this commit has gone through, and would be missed.
+            return
     if group.cursor is not None:
         group.cursor = (members.call_off if group.revoked else _send_failed)(tx, group, group.cursor)
     if group.cursor is None and not group.revoked:
@@ -24,7 +29,10 @@ def advance(tx: Transaction, group: Group) -> None:
     elif isinstance(group, Batch) and not group.revoked and not group.closed:
         _await_producer(tx, group)
     elif group.phase is Phase.PARKED and not group.counts.open:
-        _end(tx, group)
+        if isinstance(group, Batch) and tx.has_ended_member(group.id):
+            hurry(tx, group)  # A member may have added to it since its counts were read.
+        else:
+            _end(tx, group)
     elif group.counts.failed and isinstance(group, Batch) and not group.revoked:
         members.fire(tx, group, "on_failure")
 

@@ -18,7 +18,7 @@ from ..model.housekeeping import Trash
 from ..model.keys import digest
 from ..model.records import dump, load
 from ..model.rows import MEMBER_STATES, NEVER, PENDING, ZERO, Counts, Lane, Phase, Row
-from ..model.runs import Flow, Record, Run
+from ..model.runs import Batch, Flow, Record, Run
 from ..model.specs import Failure, JobSpec
 from ..model.workflows import Workflow
 from ..stores import DROP_STEP, KEEP_DUE, Change, Claim, LimiterChange, Part, Store, Write
@@ -234,8 +234,15 @@ class Transaction:
             self.add(part.owner, _MOVES[old_tag, part.tag])
             if old_tag == PENDING:
                 self._ended_members.add(part.owner)
-            elif part.tag == PENDING:  # Someone may be about to end the owner, having seen no open member.
-                self._touched.add(part.owner)
+            elif part.tag == PENDING and not self._cannot_end(part.owner):
+                self._touched.add(part.owner)  # Someone may be about to end it, having seen no open member.
+
+    def _cannot_end(self, id: str) -> bool:
+        """A batch ends only once its stored count is 0, and getting there changes the version that is checked."""
+        return id in self._checked and isinstance(old := self._known.get(id), Batch) and old.counts.open > 0
+
+    def has_ended_member(self, id: str) -> bool:
+        return id in self._ended_members
 
     def load_parts(self, owner: str, names: Iterable[str]) -> None:
         missing = [name for name in names if (owner, name) not in self._parts and (owner, name) not in self._read_parts]

@@ -27,7 +27,7 @@ class LimiterState(Struct):
     rules: Rules = Rules()
     next_place: int = 0  # These two times keep the rate: it is ahead of both by its `lead` at most.
     next_start: int = 0
-    last_position: int = 0
+    last_position: int = 0  # In its queue. It is also no less than the time of any change.
     lanes: tuple[str, ...] = ()
 
     def __str__(self) -> str:

@@ -27,6 +27,8 @@ def load(row: Row) -> Record:
     record.phase, record.lane, keep, _ = Index.parse(row.index)
     record.id, record.version, record.due, record.token = row.id, row.version, row.due, row.token
     record.counts = row.counts
+    if isinstance(record, Batch):  # Its members add to it without writing its data.
+        record.size = record.reached = row.counts.members
     if isinstance(record, Run):
         record.keep, record.started = keep, row.started
         if row.key:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
+
 from ..model.limiters import LIMITERS, PLACED, QUEUED, LimiterState
 from ..model.rows import NEVER, SECOND, Counts, Phase, Row
 from . import LimiterChange, Part
@@ -24,6 +26,10 @@ class Limiting:
         self._stored, self._was_due = dict(parts), row.due if row else NEVER
         self._counts = {QUEUED: row.counts.open if row else 0, PLACED: row.counts.succeeded if row else 0, "": 0}
         state = self._state = (row and LimiterState.parse(row.data)) or LimiterState(change.rules)
+        # A request that was slow on its way has an older time than one that overtook it, and must not seem early.
+        if 0 < state.last_position - change.now < SKEW:
+            change = self.change = replace(change, now=state.last_position)
+        state.last_position = max(state.last_position, change.now)
         shift = 0
         if change.tunes:
             shift, state.rules = change.rules.interval - state.rules.interval, change.rules
@@ -46,7 +52,7 @@ class Limiting:
 
     def _position(self, job: str) -> int:
         if not (position := self._part(job).position):
-            position = self._state.last_position = max(self._state.last_position + 1, self.change.now)
+            position = self._state.last_position = self._state.last_position + 1
         return position
 
     def take(self) -> bool:

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from celery_idem import Batch, Limit, chain, current_job, idempotent_task
+from celery_idem import Batch, Limit, chain, current_job, idempotent_task, step
 from celery_idem.runtime.sweeper import sweep
 
 from ..support.crowd import counted, lanes, together, work
@@ -129,7 +129,7 @@ def test_members_that_add_to_one_batch_and_end_in_it_do_not_race(local):
 @pytest.mark.parametrize("has_run", [False, True])
 @pytest.mark.parametrize("undo", [False, True])
 def test_chains_that_share_a_step_do_not_race(local, has_run, undo):
-    shared = job.si("shared").set(undo=job.si("undo")) if undo else job.si("shared")
+    shared = step(job.si("shared"), undo=job.si("undo")) if undo else job.si("shared")
     if has_run:
         chain(shared, refresh.si("first")).delay()
         local.drain()

@@ -77,8 +77,12 @@ BEGIN
     IF change->2->i->>1 = '' THEN
       PERFORM FROM celery_idem_jobs WHERE id = key;
       IF FOUND THEN RAISE SQLSTATE 'ID001'; END IF;
-    ELSE
+    ELSIF change->4 @> jsonb_build_array(jsonb_build_array(key)) THEN
+      -- Two commits that shared the lock on a row would deadlock when both add to its counts.
       PERFORM FROM celery_idem_jobs WHERE id = key AND version = change->2->i->>1 FOR UPDATE;
+      IF NOT FOUND THEN RAISE SQLSTATE 'ID001'; END IF;
+    ELSE
+      PERFORM FROM celery_idem_jobs WHERE id = key AND version = change->2->i->>1 FOR SHARE;
       IF NOT FOUND THEN RAISE SQLSTATE 'ID001'; END IF;
     END IF;
   END LOOP;

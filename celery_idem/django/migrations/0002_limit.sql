@@ -49,7 +49,8 @@ BEGIN
   capacity := rules[1];
   gap := rules[2];
   lead := rules[3];
-  last_place := COALESCE(state[7], 0);
+  last_place := GREATEST(state[7], now);
+  IF last_place - now < 10000000 THEN now := last_place; END IF;
   IF gap > 0 AND state[5] <> 0 THEN next_place := LEAST(state[5] + gap - state[2], now + gap + lead + 10000000); END IF;
   IF gap > 0 AND state[6] <> 0 THEN next_start := LEAST(state[6] + gap - state[2], now + gap + lead + 10000000); END IF;
   FOR i IN 0 .. jsonb_array_length(change->4) - 1 LOOP
@@ -63,7 +64,7 @@ BEGIN
     SELECT tag INTO old_tag FROM celery_idem_parts WHERE owner = limiter AND name = job;
     IF old_tag IS DISTINCT FROM 'placed' THEN
       IF queued > 0 THEN RETURN NULL; END IF;
-      last_place := GREATEST(last_place + 1, now);
+      last_place := last_place + 1;
       placed := placed + 1;
       INSERT INTO celery_idem_parts (owner, name, tag, place, data) VALUES (limiter, job, 'placed', last_place, '1')
       ON CONFLICT (owner, name) DO UPDATE SET tag = 'placed';
@@ -83,7 +84,7 @@ BEGIN
     job := change->7->i->>0;
     SELECT tag, place INTO old_tag, old_place FROM celery_idem_parts WHERE owner = limiter AND name = job;
     old_place := COALESCE(NULLIF((change->7->i->>1)::bigint, 0), old_place);
-    IF old_place IS NULL THEN last_place := GREATEST(last_place + 1, now); END IF;
+    IF old_place IS NULL THEN last_place := last_place + 1; END IF;
     IF old_tag IS DISTINCT FROM 'queued' THEN queued := queued + 1; END IF;
     IF old_tag = 'placed' THEN placed := GREATEST(placed - 1, 0); END IF;
     INSERT INTO celery_idem_parts (owner, name, tag, place, data)

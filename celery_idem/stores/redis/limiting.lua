@@ -10,7 +10,7 @@ end
 local function position_of(limiter, job)
   local position = tonumber(string.match(call('HGET', limiter.parts, job) or '', '\n(%d+)'))
   if not position then
-    position = math.max(limiter.last_position + 1, limiter.now)
+    position = limiter.last_position + 1
     limiter.last_position = position
   end
   return position
@@ -22,6 +22,7 @@ local function open_limiter(change)
   local row = call('GET', P .. id) or ''
   local state = {string.match(string.sub(row, (select(7, split(row)))), STATE)}
   for i = 1, 7 do state[i] = tonumber(state[i]) or rules[i] or 0 end
+  if state[7] - now < SKEW then now = math.max(now, state[7]) end
   local shift = tunes and rules[2] - state[2] or 0
   local capacity, interval, lead, ordered = unpack(tunes and rules or state, 1, 4)
   for i = 5, 6 do
@@ -30,7 +31,7 @@ local function open_limiter(change)
   local limiter = {
     change = change, id = id, now = now, parts = P .. 'p:' .. id, lanes = state[8] or '',
     capacity = capacity, interval = interval, lead = lead, ordered = ordered,
-    next_place = state[5], next_start = state[6], last_position = state[7],
+    next_place = state[5], next_start = state[6], last_position = math.max(state[7], now),
     was_due = tonumber(call('ZSCORE', P .. 's:' .. short(LIMITERS), id)) or NEVER,
   }
   for _, lane in ipairs(lanes) do

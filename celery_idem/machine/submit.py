@@ -9,7 +9,7 @@ from ..errors import DamagedRecord, FlowError, KeyConflict
 from ..model import codec
 from ..model.housekeeping import Alias
 from ..model.keys import digest, scoped
-from ..model.rows import FOREVER, SECOND, SKIPPED, Counts, Phase
+from ..model.rows import FOREVER, PENDING, SECOND, SKIPPED, Counts, Phase
 from ..model.runs import Damaged, Flow, Mode, Record, Relay, Run, Task
 from ..model.specs import Failure, JobSpec, Kind
 from ..model.workflows import Workflow
@@ -176,7 +176,13 @@ def request(tx: Transaction, spec: JobSpec) -> tuple[Run, bool]:
     if run := tx.get(spec.id, Run, guess=True):
         return run, False
     run = latest(tx, spec.key, guess=True)
-    return (run, False) if run and run.stamp == spec.id else send(tx, spec)
+    if run and run.stamp == spec.id:
+        return run, False
+    run, merged = send(tx, spec)
+    if merged and run.state == PENDING:
+        # It starts after this call was made, so a key that runs again and again cannot keep its senders trying.
+        tx.uncheck(run.id, run.after)
+    return run, merged
 
 
 def send_unattended(tx: Transaction, spec: JobSpec) -> Run:

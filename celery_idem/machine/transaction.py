@@ -207,6 +207,10 @@ class Transaction:
             trash = self.create_own(Trash, digest("trash", owner))
             trash.owner, trash.at_most = owner, at_most - DROP_STEP
 
+    def uncheck(self, *ids: str) -> None:
+        """The decision holds as of the moment when these were read, whatever has become of them since."""
+        self._checked.difference_update(ids)
+
     def touch(self, record: Record) -> None:
         """Write a record although it is unchanged, so that other decisions which have read it are made again."""
         self._touched.add(record.id)

@@ -74,7 +74,7 @@ def test_concurrency_is_reached_and_never_exceeded_through_kills(site):
     assert sorted(ledger.values("out")) == list(range(40))
 
 
-def test_no_second_holds_more_than_the_rate_and_one_and_a_pause_holds_on_all_workers(site):
+def test_no_second_holds_more_than_the_rate_and_a_pause_holds_on_all_workers(site):
     site.configure({"lease": LEASE}, imports=[__name__])
     two_workers(site)
     paced.delay_many((n,) for n in range(70))
@@ -82,7 +82,7 @@ def test_no_second_holds_more_than_the_rate_and_one_and_a_pause_holds_on_all_wor
     # A job passes its gate between its claim and its body. A busy machine can stall it on either side.
     starts = ledger.read("paced")
     for first in starts:
-        assert sum(first.claimed <= other.claimed and other.time < first.claimed + 1 for other in starts) <= 21
+        assert sum(first.claimed <= other.claimed and other.time < first.claimed + 1 for other in starts) <= 20
 
     blocked.pause()
     flow = chain(echo.si("before"), blocked.si("paused")).delay()

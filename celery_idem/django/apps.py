@@ -36,6 +36,7 @@ def install_commit(using: str, **_: Any) -> None:
     connection = connections[using]
     if connection.vendor == "postgresql" and "celery_idem_jobs" in connection.introspection.table_names():
         with connection.cursor() as cursor:
-            cursor.execute("SELECT to_regproc('celery_idem_commit_2')")
-            if not cursor.fetchone()[0]:
-                cursor.execute(files("celery_idem.django.migrations").joinpath("0002_commit.sql").read_text())
+            for name in ("limit", "commit"):
+                cursor.execute("SELECT to_regproc(%s)", [f"celery_idem_{name}_2"])
+                if not cursor.fetchone()[0]:
+                    cursor.execute(files("celery_idem.django.migrations").joinpath(f"0002_{name}.sql").read_text())

@@ -130,7 +130,7 @@ class Change(Struct, array_like=True):
 class Reply(Struct):
     # If not None, nothing was applied. The rows that differ, and those that hold a key which was asked for, by id.
     conflicts: dict[str, Row | None] | None = None
-    drained: Sequence[str] = ()
+    drained: list[str] = []
     claimed: Row | None = None
     refusal: str = ""  # With no conflicts: a limiter that has refused its take, so nothing was applied.
     woken: list[tuple[str, str]] = []  # The id and index of the rows that limiters have moved to their lanes.

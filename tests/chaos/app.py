@@ -19,13 +19,13 @@ from django.conf import settings
 from django.db import connection, transaction
 
 import celery_idem
-from celery_idem import Batch, Event, IdempotentTask, RetryPolicy, current_job, remember, sleep, workflow
+from celery_idem import Batch, Event, IdempotentTask, Limit, RetryPolicy, current_job, remember, sleep, workflow
 from celery_idem.machine import attempts
 from celery_idem.model.runs import Run
 from celery_idem.runtime import leases
 
 from ..support import ledger
-from .plan import MEMBERS, QUEUES, shape
+from .plan import CONCURRENCY, LINES, MEMBERS, QUEUES, rate, shape
 
 RUN = SimpleNamespace(**json.loads(os.environ["IDEM_CHAOS"]))
 DATABASE = {"ENGINE": "django.db.backends.postgresql", "NAME": "postgres", "USER": "postgres", "HOST": "127.0.0.1"}
@@ -68,13 +68,17 @@ def body(received, flow, name):
     request, run = celery.current_task.request, token_hex(6)
     key = request.id if RUN.plain else current_job().idempotency_key
     ledger.write("began", run, flow=flow, name=name, id=request.id, key=key, received=received, group=os.getpgrp())
-    if name == "flaky" and not request.retries:
+    if name == "paced" and not RUN.plain:
+        ledger.write("claimed", run, at=current_job().snapshot.due / 1e6 - RUN.lease)
+    if (name == "flaky" or (name == "ordered" and flow % 5 == 0)) and not request.retries:
         ledger.write("raised", run)
         raise ConnectionError
     if name == "slow":
         (ledger.folder() / "busy").write_text(str(os.getpid()))
         for _ in range(15):  # In steps, so that a frozen body still has work left when it thaws.
             time.sleep(RUN.lease / 10)
+    elif name in ("narrow", "ordered"):
+        time.sleep(0.02)
     elif name == "hog":
         ctypes.PyDLL(None).usleep(round(RUN.lease * 1.5e6))  # PyDLL keeps the GIL.
     elif name == "reserve" and RUN.store == "postgres":
@@ -89,6 +93,12 @@ def body(received, flow, name):
 
 step = task(name="step")(body)
 reserve = task(name="reserve", **{"atomic": True} if RUN.store == "postgres" else {})(body)
+LIMITS = {
+    "narrow": Limit(concurrency=CONCURRENCY),
+    "paced": Limit(rate=f"{rate(RUN)}/s"),
+    "ordered": Limit(ordered=True, per=lambda received, flow, name: flow % LINES),
+}
+limited = {name: task(name=name, limit=limit)(body) for name, limit in LIMITS.items()}
 
 
 @task(name="fill")
@@ -135,7 +145,7 @@ def build(flow, kind):
         last = canvas.group(step.s(flow, "mail"), step.s(flow, "flaky" if flow % 10 == 0 else "audit"))
         first = step.si(None, flow, "charge").set(queue="critical")
         return canvas.chain(first, reserve.s(flow, "reserve"), last, step.s(flow, "callback"))
-    first = step.si(None, flow, kind).set(queue="hog" if kind == "hog" else "celery")
+    first = limited.get(kind, step).si(None, flow, kind).set(queue="hog" if kind == "hog" else "celery")
     return canvas.chain(first, step.s(flow, "next"))
 
 

@@ -4,7 +4,8 @@ from collections import defaultdict
 from math import inf
 
 from ..support import ledger
-from .plan import shape, steps
+from . import limits
+from .plan import rate, shape, steps
 
 FAULTS = (
     "accepted flows not finished",
@@ -16,6 +17,9 @@ FAULTS = (
     "steps started early or on a stale result",
     "callbacks sent or recorded twice",
     "database effects not made exactly once",
+    "starts beyond a concurrency",
+    "starts beyond a rate",
+    "starts out of order",
     "jobs or outbox entries left stuck",
     "unexpected errors in senders",
 )
@@ -28,6 +32,8 @@ def audit(run, stored, reservations):
     for entry in ledger.read():
         if entry.what == "began":
             jobs[entry.flow, entry.name].append(entry)
+        elif entry.what == "claimed":
+            when["claimed"][entry.value] = entry.at
         elif entry.what == "hit":
             hits[entry.value].append(entry)
         else:
@@ -96,4 +102,19 @@ def audit(run, stored, reservations):
             found["database effects not made exactly once"].append(flow)
         for name, before in plan.items():
             check_job(flow, name, before)
+
+    def bodies(name):
+        return [each for (_, its), runs in jobs.items() if its == name for each in runs]
+
+    def spans(name):
+        """The docs let a body go on beside others once its process has lost its lease."""
+        ends = [(each, when["ended"].get(each.value) or when["raised"].get(each.value)) for each in bodies(name)]
+        return [(each.flow, each.time, end) for each, end in ends if end and not interrupted(each, by=end)]
+
+    if not run.plain:
+        found["starts beyond a concurrency"] = limits.beyond_concurrency(spans("narrow"))
+        paced = [(each.flow, when["claimed"].get(each.value, 0), each.time) for each in bodies("paced")]
+        found["starts beyond a rate"] = limits.beyond_rate(paced, rate(run))
+        ends = {each.flow: when["ended"][each.value] for each in bodies("ordered") if each.value in when["recorded"]}
+        found["starts out of order"] = limits.out_of_order([(each.flow, each.time) for each in bodies("ordered")], ends)
     return found

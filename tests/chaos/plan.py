@@ -4,6 +4,9 @@ from random import Random
 
 QUEUES = ("celery", "critical", "hog")
 MEMBERS = ("member0", "member1", "member2", "member3")
+LIMITED = ("narrow", "paced", "ordered")
+CONCURRENCY = 2
+LINES = 4  # Even, so that one sender fills each line.
 
 
 def shape(run, flow):
@@ -14,7 +17,16 @@ def shape(run, flow):
         return "hog" if turn % 4 == 3 else "slow", "at once"
     random = Random(f"{run.seed} {flow}")
     kind = random.choices(("order", "batch", "quick", "order" if run.plain else "workflow"), (3, 1, 4, 2))[0]
-    return kind, random.choices(("at once", "committed", "rolled back"), (65, 33, 2))[0]
+    how = random.choices(("at once", "committed", "rolled back"), (65, 33, 2))[0]
+    if kind == "quick" and random.random() < 0.5:
+        # The outbox promises no order, so only what is sent at once can show one.
+        kind = random.choice(LIMITED if how == "at once" else LIMITED[:-1])
+    return kind, how
+
+
+def rate(run):
+    """Starts a second of the paced task: more than arrive, so that it binds only after a fault."""
+    return max(3, round(run.flows / run.seconds / 5))
 
 
 def steps(flow, kind):

@@ -3,6 +3,7 @@
 import pytest
 
 from celery_idem import ConfigError, Limit, RetryPolicy, chain, idempotent_task
+from celery_idem.model.limiters import LIMITERS
 from celery_idem.model.rows import Index, Phase
 from celery_idem.runtime.limits import tune_limiters
 
@@ -39,7 +40,7 @@ def test_held_jobs_take_no_slot_and_no_attempt_and_keep_their_order(local):
     call.resume()
     assert local.drain() == 6
     assert (ledger.values("call"), [job.get() for job in jobs]) == ([f"a{n}" for n in range(6)], [1] * 6)
-    assert rows(local, Phase.UPKEEP) == rows(local, Phase.FLAG) == 0
+    assert LIMITERS not in local.engine.store.indexes()
 
 
 def test_a_busy_account_does_not_hold_up_another(local):

@@ -78,9 +78,10 @@ def test_a_conflict_changes_no_limiter_and_comes_before_a_refusal(store):
 
 
 def test_a_rate_refuses_an_early_start_and_falls_due_when_it_can_give_a_place(store):
-    soonest = NOW + SECOND - RATE.lead
-    assert hold(store, "ab", RATE).reminders == [("L", soonest)]
-    assert change(store, RATE, take="a", leaves=["a"]).reminders == []
+    assert hold(store, "ab", RATE).reminders == [("L", NOW + SECOND - RATE.lead)]
+    assert change(store, RATE).reminders == []
+    soonest = NOW + 500 + SECOND - RATE.lead
+    assert change(store, RATE, NOW + 500, take="a", leaves=["a"]).reminders == [("L", soonest)]
     assert store.indexes()[LIMITERS] == soonest
     assert change(store, RATE, soonest - 1).woken == []
     assert change(store, RATE, soonest).woken == [("b", READY)]

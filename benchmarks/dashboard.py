@@ -3,7 +3,8 @@
     python -m benchmarks.dashboard [--size 1000000] [--store redis] [--store postgres]
 
 It starts a redis-server of its own, and makes a database of its own on the server at IDEM_TEST_POSTGRES.
-It exits with 1 if a page takes more than 300 ms, or holds Redis for more than 20 ms.
+It exits with 1 if a page takes more than 300 ms, a search more than 2 s for each 100,000 jobs, or either holds
+Redis for more than 20 ms.
 """
 
 import argparse
@@ -41,7 +42,7 @@ from celery_idem.ops.cli import idem
 from celery_idem.runtime.engine import Engine
 from celery_idem.stores import Change, Part, Write
 
-PAGE_MS, REDIS_MS, REPEATS = 300, 20, 7
+PAGE_MS, SEARCH_MS, REDIS_MS, REPEATS = 300, 2000, 20, 7
 POSTGRES = os.environ.get("IDEM_TEST_POSTGRES", "postgres://127.0.0.1:5432/test")
 DATABASE = f"idem_dashboard_{os.getpid()}"
 QUEUES = {
@@ -174,6 +175,9 @@ def set_up_django(folder):
     from django.contrib.auth.models import User
     from django.test import Client
 
+    from celery_idem.django.admin import JobAdmin
+
+    JobAdmin.patience = float("inf")  # So that one request is a whole search.
     urlpatterns.append(django.urls.path("admin/", admin.site.urls))
     django.core.management.call_command("migrate", verbosity=0)
     client = Client()
@@ -196,6 +200,12 @@ def measure(name, store, size, client):
     def page(path):
         assert client.get(f"/admin/celery_idem/job/{path}").status_code == 200
 
+    def search(text, expected):
+        assert expected in client.get("/admin/celery_idem/job/list/", {"search": text}, follow=True).text
+
+    def server_cpu():
+        return 1000 * sum(server.info("cpu")[f"used_cpu_{mode}"] for mode in ("user", "sys")) if server else 0
+
     def status():
         assert "Queue" in CliRunner().invoke(idem, ["status"], obj=SimpleNamespace(app=app)).output
 
@@ -204,7 +214,6 @@ def measure(name, store, size, client):
         "list: all jobs": "list/",
         "list: three days back": f"list/?before={engine.clock.now() - 3 * 86400 * SECOND}-{'0' * 32}",
         "list: one error": "list/?state=FAILURE&task=shop.charge&error=GatewayDown",
-        "list: search, no match": "list/?search=nowhere",
         "job: failed": f"{failed}/",
         "job: waiting": f"{waiting}/",
         "flow": f"{flow.id}/",
@@ -212,11 +221,18 @@ def measure(name, store, size, client):
         "batch: all members": f"{BATCH}/?members=&after={size // 20}",
     }
     server, fast = None if store == "django" else redis.Redis.from_url(store), True
-    for what, run in {**{what: partial(page, path) for what, path in paths.items()}, "idem status": status}.items():
+    order = size // 21
+    searches = {
+        "search: one order": partial(search, f"order_id={order}", id_of(order)),
+        "search: a short id": partial(search, failed[:8], failed),
+        "search: words, no match": partial(search, "nowhere", "No jobs match"),
+    }
+    runs = {**{what: partial(page, path) for what, path in paths.items()}, **searches, "idem status": status}
+    for what, run in runs.items():
         run()  # Compiles the templates.
         if server:
             server.slowlog_reset()
-        times, cpu = [], time.process_time()
+        times, cpu, used = [], time.process_time(), server_cpu()
         for _ in range(REPEATS):
             began = time.perf_counter()
             run()
@@ -224,9 +240,11 @@ def measure(name, store, size, client):
         cpu = 1000 * (time.process_time() - cpu) / REPEATS
         log = server.execute_command("SLOWLOG", "GET", -1) if server else []
         held = max((entry[2] for entry in log), default=0) / 1000
-        fast &= max(times) <= PAGE_MS and held <= REDIS_MS
+        allowed = max(PAGE_MS, SEARCH_MS * size / 100_000 * (what in searches))
+        fast &= max(times) <= allowed and held <= REDIS_MS
         figures = [f"{figure:.0f}" for figure in (median(times), max(times), cpu)]
-        print("|", " | ".join([name, what, *figures, f"{held:.1f}" if server else ""]), "|", flush=True)
+        figures += [f"{(server_cpu() - used) / REPEATS:.0f}", f"{held:.1f}"] if server else ["", ""]
+        print("|", " | ".join([name, what, *figures]), "|", flush=True)
     engine.store.close()
     return fast
 
@@ -240,7 +258,8 @@ def main():
         parser.error("--size must be at least 1000")
     random.seed(0)
     print(f"{options.size:,} jobs, {REPEATS} requests each, in milliseconds\n")
-    print("| store | page | median | slowest | Python CPU | longest hold on Redis |\n|---|---|--:|--:|--:|--:|")
+    print("| store | page | median | slowest | Python CPU | Redis CPU | longest hold on Redis |")
+    print("|---|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         client, fast = set_up_django(folder), True
         for name in options.store or ("redis", "postgres"):

@@ -40,10 +40,10 @@ def act(admin: "JobAdmin", request: HttpRequest, engine: Engine) -> HttpResponse
     except BadArguments as error:
         action, mistake = Action(engine, name), str(error)
     # Lists show the latest first. This way round a step is mended before its flow, which then goes on.
-    oldest_first = ids[::-1]
+    ordered = ids[::-1]
     if "confirmed" not in post or mistake:
         seconds = admin.patience / 3
-        effect = action.foresee_filter(form.selection(), seconds) if whole else action.foresee(oldest_first)
+        effect, seen = action.foresee_filter(form.selection(), seconds) if whole else (action.foresee(ordered), None)
         if not whole and not effect.changed:
             return _refuse(admin, request, effect)
         if whole or mistake or name != "retry" or not effect.is_routine:
@@ -52,7 +52,7 @@ def act(admin: "JobAdmin", request: HttpRequest, engine: Engine) -> HttpResponse
             response = page(
                 effect=effect,
                 count=words.jobs(count),
-                foreseen=actions.FORESEEN if whole and (count.more or count.number > actions.FORESEEN) else None,
+                foreseen=None if seen is None else words.Count(seen),
                 left=Counter(effect.skipped.values()).most_common(),
                 lines=[lists.line(engine, run) for run in found],
                 unlisted=words.Count(max(0, count.number - len(found)), count.more) if whole else None,
@@ -69,7 +69,7 @@ def act(admin: "JobAdmin", request: HttpRequest, engine: Engine) -> HttpResponse
         if not (report.changed or report.left):
             said += f" {_('No job matches the filter any more.')}"
         return admin._back(request, said, messages.SUCCESS if report.changed else messages.WARNING)
-    return _on_ids(admin, request, action, oldest_first)
+    return _on_ids(admin, request, action, ordered)
 
 
 def _refuse(admin: "JobAdmin", request: HttpRequest, effect: Effect) -> HttpResponse:

@@ -3,12 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
+from time import monotonic
 from typing import TypeVar
 
-from ..api.queries import Cursor, Selection, why_not_in_bulk
+from ..api.queries import PAGE, Cursor, Selection, why_not_in_bulk
 from ..errors import BadArguments, FlowError, InProgress, JobNotFound, OutcomeUnknown, Superseded
 from ..machine import actions, interests, upkeep
 from ..machine.transaction import Transaction
@@ -31,7 +32,6 @@ WARNINGS = {
     "forget": "Their records are deleted for good. If one is sent again it runs again, even if it had succeeded.",
     "resolve": "They count as succeeded, without running.",
 }
-FORESEEN = 100  # Of the jobs that a filter selects.
 _REFUSALS = {
     InProgress: "still running, or being undone",
     Superseded: "superseded by a later job with the same key",
@@ -147,20 +147,25 @@ class Action:
 
     # All the jobs that match a filter.
 
-    def foresee_filter(self, selection: Selection, seconds: float) -> Effect:
-        """What `on_filter` would do to the first few."""
-        effect, (found, _) = Effect(), lists.first(selection, FORESEEN, seconds)
+    def foresee_filter(self, selection: Selection, seconds: float) -> tuple[Effect, int | None]:
+        """What `on_filter` would do. If that takes too long to tell, also for how many of the jobs it is told."""
+        effect, deadline, seen = Effect(), monotonic() + seconds, 0
 
         def decide(tx: Transaction) -> tuple[Transaction, dict[str, str]]:
-            tx.load(job.id for job in found)
+            tx.load(job.id for job in page)
             # A flow that an earlier job has revived is no longer among those that match.
-            jobs = (job for old in reversed(found) if (job := tx.get(old.id, Run)) and job.phase is old.phase)
+            jobs = (job for old in reversed(page) if (job := tx.get(old.id, Run)) and job.phase is old.phase)
             return tx, {job.id: self._bulk_refusal(tx, job, selection) for job in jobs}
 
-        tx, reasons = self._preview(decide)
-        self._observe(tx, [id for id, reason in reasons.items() if not reason], effect)
-        effect.skipped = {id: reason for id, reason in reasons.items() if reason}
-        return effect
+        while True:
+            page, more = lists.first(selection, PAGE, seconds)
+            tx, reasons = self._preview(decide)
+            self._observe(tx, [id for id, reason in reasons.items() if not reason], effect)
+            effect.skipped.update((id, reason) for id, reason in reasons.items() if reason)
+            seen += len(page)
+            if not more or monotonic() > deadline:
+                return effect, seen if more else None
+            selection = replace(selection, before=more)
 
     def on_filter(self, selection: Selection, report: Report) -> Iterator[Cursor | None]:
         """Act on a page at a time, and add to the report. Yields where to go on, if it can be left there."""

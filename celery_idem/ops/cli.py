@@ -31,6 +31,7 @@ from .timeline import TOLD, timeline
 from .timings import timings
 
 UNREACHABLE = 3
+FORESIGHT = 10  # Seconds for finding out what an action by filter will do.
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 Command = Callable[..., None]
 
@@ -184,10 +185,10 @@ def watch(id: str, timeout: float | None, as_json: bool) -> None:
 
 
 def _confirm(doing: actions.Action, ids: tuple[str, ...], selection: Selection) -> None:
-    effect = doing.foresee(ids) if ids else doing.foresee_filter(selection, math.inf)
+    effect, seen = (doing.foresee(ids), None) if ids else doing.foresee_filter(selection, FORESIGHT)
     count = effect.changed if ids else selection.count()
     if count and not (ids and doing.name == "retry" and effect.is_routine and not doing.rewind):
-        scope = f"Of the latest {actions.FORESEEN}:" * (not ids and count > actions.FORESEEN)
+        scope = "" if seen is None else f"What follows is only for the latest {seen:,} of them."
         question = [actions.WARNINGS[doing.name], scope, *terminal.effect(effect)]
         question.append(f"{doing.name.title()} {words.jobs(count)}?")
         click.confirm(terminal.plain("\n".join(filter(None, question))), abort=True, err=True)

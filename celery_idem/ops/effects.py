@@ -4,6 +4,7 @@ from msgspec import Struct, field
 
 from ..machine import members, steps
 from ..machine.transaction import MissingPart, Transaction
+from ..model import rows
 from ..model.rows import SUCCESS, Lane, Phase
 from ..model.runs import Chain, Group, Run, Task
 from ..model.specs import JobSpec
@@ -12,7 +13,8 @@ from ..runtime.engine import Engine
 from .masks import Shown, planned_call
 from .words import jobs, number_of
 
-NAMED = 20
+NAMED = 12
+AHEAD = 100  # The steps of one chain that are looked at. Any others are only counted.
 UNDONE, REVOKED, UNKNOWN, UNDO = "it was undone", "it was revoked", "it may have had its effect", "an undo"
 
 
@@ -20,15 +22,17 @@ class Step(Struct):
     task: str
     arguments: str
     note: str = ""  # Why running it is no matter of course.
-    id: str = ""
 
 
 class Steps(Struct):
     count: int = 0
     named: list[Step] = []  # Those with a note come first.
+    notes: dict[str, int] = {}  # How many have each, named or not.
 
     def add(self, step: Step) -> None:
         self.count += 1
+        if step.note:
+            self.notes[step.note] = self.notes.get(step.note, 0) + 1
         self.named = sorted([*self.named, step], key=lambda step: not step.note)[:NAMED]
 
     @property
@@ -45,11 +49,12 @@ class Effect(Struct):
     stops: int = 0
     tasks: set[str] = set()  # Of the jobs that start.
     notes: list[str] = []
+    keys: set[str] = set()  # Two previews that revive one flow must not count its steps twice.
 
     @property
     def is_routine(self) -> bool:
         """No more runs than was picked, and nothing that someone or something had stopped."""
-        noted = any(step.note for step in (*self.starts.named, *self.later.named))
+        noted = self.starts.notes or self.later.notes
         return not (noted or self.notes or self.starts.count > self.changed)
 
     @property
@@ -69,6 +74,8 @@ def observe(engine: Engine, tx: Transaction, effect: Effect) -> None:
     for run in written:
         old = tx.before(run.id, Run)
         revived = not old or old.ended
+        if not run.ended and run.key in effect.keys:
+            continue
         if run.revoked or run.phase is Phase.CANCELLED:
             effect.stops += bool(old and not (old.revoked or old.phase is Phase.CANCELLED or run.has_members))
         elif run.ended:
@@ -83,7 +90,8 @@ def observe(engine: Engine, tx: Transaction, effect: Effect) -> None:
                     effect.note(f"{jobs(run.counts.cancelled)} more in {run} had been revoked, and will run too.")
         elif (isinstance(run, Workflow) or not run.has_members) and (revived or (old and run.due < old.due)):
             effect.tasks.add(run.task)
-            effect.starts.add(Step(run.task, Shown(engine, run).call, _note(run, old, undone), run.id * bool(old)))
+            effect.starts.add(Step(run.task, Shown(engine, run).call, _note(run, old, undone)))
+    effect.keys.update(run.key for run in written if not run.ended)
 
 
 def _note(run: Run, old: Run | None, undone: set[str]) -> str:
@@ -101,13 +109,13 @@ def observe_dropped(engine: Engine, tx: Transaction, flow: Run, effect: Effect) 
 
 
 def _add_steps(engine: Engine, tx: Transaction, chain: Chain, first: int, found: Steps) -> None:
-    end = min(chain.size, first + NAMED)
+    end = min(chain.size, first + AHEAD)
     found.count += chain.size - end
     try:
         for position in range(first, end):
             before = members.member(tx, chain, position) if position < chain.reached else None
             if not before or before.state != SUCCESS or before.withdrawn:
-                note = UNDONE if before and before.undo else REVOKED * bool(before and before.state == "REVOKED")
+                note = UNDONE if before and before.undo else REVOKED * bool(before and before.state == rows.REVOKED)
                 _add_spec(engine, steps.reader(tx, chain)(position), note, found)
     except MissingPart:  # The chain will fail on it, by name.
         return

@@ -112,7 +112,8 @@ def effect(foreseen: Effect) -> Iterator[str]:
     if foreseen.stops > foreseen.changed:
         yield f"This stops {foreseen.stops:,} jobs."
     for title, steps in foreseen.lists:
-        yield f"{title}: {steps.count:,}"
+        notes = [f" ({count:,}: {note})" for note, count in steps.notes.items() if steps.unnamed]
+        yield f"{title}: {steps.count:,}{''.join(notes)}"
         yield from (f"  {s.task}({s.arguments[:80]})" + f": {s.note}" * bool(s.note) for s in steps.named)
 
 

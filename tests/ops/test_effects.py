@@ -52,7 +52,7 @@ def test_a_retry_names_the_revoked_member_and_counts_what_runs(local, cli):
     find_jobs(ship).revoke()
     local.drain()
     output = cli("retry", flow.id, input="y\n")
-    assert "Will run now: 15\n  order.ship(order_id=1): it was revoked" in output
+    assert "Will run now: 15 (1: it was revoked)\n  order.ship(order_id=1): it was revoked" in output
     assert output.endswith("Retried 1 job. 15 jobs will run.\n")
 
 
@@ -107,3 +107,14 @@ def test_a_process_that_lacks_the_next_task_can_still_say_what_follows(local, cl
 
     monkeypatch.setattr(local.engine, "world", local.engine.world._replace(bind=unknown))
     assert f"Will run after that: 1\n  {echo.name}()" in cli("resolve", step.id, input="y\n")
+
+
+def test_one_refunded_order_behind_pages_of_plain_failures_is_named_and_counted_once(local, cli, monkeypatch):
+    monkeypatch.setattr(actions, "PAGE", 1)
+    order(0).delay()
+    local.drain()
+    reserve.delay_many((n,) for n in range(1, 21))
+    local.drain()
+    question = cli("retry", "--state=FAILURE", input="n\n", status=1)
+    assert "Will run now: 21 (1: it was undone)\n  order.pay(order_id=0" in question
+    assert "Will run after that: 2\n" in question

@@ -123,7 +123,7 @@ def test_a_cold_shutdown_does_not_wait_for_a_job_that_starts_after_the_signal(si
 @pytest.mark.stores("redis")
 def test_revoke_expires_priority_rate_limit_and_a_base_class_keep_their_meaning(site):
     deploy(site)
-    site.configure(imports=[__name__])
+    site.configure({"scope": None}, imports=[__name__])  # A direct call lacks the header that the base class adds.
     expired = echo.apply_async(["expired"], expires=0.01)
     ranked = [callback.apply_async([priority, "ranked"], priority=priority) for priority in (9, 3, 6)]
     site.engine.waker.flush()

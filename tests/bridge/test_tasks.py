@@ -407,7 +407,7 @@ def test_a_class_based_task_may_use_ordinary_names_for_its_own_methods(local, si
     job = site.app.register_task(Mail()).delay("Ann")
     assert (local.drain(), job.get()) == (1, "DEAR ANN")
     added = {name for name in set(dir(IdempotentTask)) - set(dir(Task)) if callable(getattr(IdempotentTask, name))}
-    public = {"delay_many", "delay_on_commit", "apply_async_on_commit", "pause", "resume"}
+    public = {"adelay", "aapply_async", "delay_many", "delay_on_commit", "apply_async_on_commit", "pause", "resume"}
     assert {name for name in added if "idem" not in name.lower() and not name.startswith("__")} == public
 
 

@@ -169,7 +169,7 @@ def test_nul_and_lone_surrogates_are_kept_wherever_text_goes(local):
         mirror.delay(ODD, ODD),
         mirror.delay(ODD.replace("\udc80", "\udc81"), {ODD: long}),
         echo.apply_async([1], idempotency_key=ODD, headers={ODD: ODD}, shadow=ODD),
-        chain(echo.si(long), echo.s()).delay(),
+        chain(mirror.si("long", long), echo.s()).delay(),
     ]
     local.drain()
     assert [job.result for job in jobs] == [ODD, {ODD: long}, 1, long]

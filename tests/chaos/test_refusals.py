@@ -87,9 +87,9 @@ def test_a_value_that_is_too_long_for_redis_is_refused_by_name(own, site, limit)
     site.configure({"store": own(Redis(f"{limit} 1mb")).url})
     with pytest.raises(StoreRefused, match=echo.name):
         echo.delay("x" * 10**7)
-    doubled("x", 10**7)
-    with pytest.raises(ResultUnavailable):
-        doubled("x", 10**7)
+    for _ in range(2):
+        with pytest.raises(ResultUnavailable):
+            doubled("x", 10**7)
     assert len(ledger.read("doubled")) == 1
 
 

@@ -10,6 +10,7 @@ from ..machine.transaction import Transaction
 from ..model.keys import digest
 from ..model.runs import Run
 from ..model.specs import Kind
+from ..runtime.checkpoints import Checkpoints
 from ..runtime.current import running
 from ..runtime.execution import Execution
 from .batch import OpenBatch
@@ -20,9 +21,24 @@ class CurrentJob(Job[Any]):
     def __init__(self, run: Execution) -> None:
         job = run.job
         super().__init__(run.engine, job.id, job)
-        self._job = job
-        self.attempt = job.attempts + 1
-        self.idempotency_key = digest(job.key, job.effect or job.seed)
+        self._run, self._job = run, job
+
+    @property
+    def attempt(self) -> int:
+        return self._run.job.attempts + 1
+
+    @property
+    def idempotency_key(self) -> str:
+        return digest(self._job.key, self._job.effect or self._job.seed)
+
+    @property
+    def cursor(self) -> Any:
+        """The latest cursor that a checkpoint has saved, in this attempt or an earlier one. At first None."""
+        return Checkpoints.of(self._run).cursor
+
+    def checkpoint(self, cursor: Any = None, done: float | None = None, total: float | None = None) -> None:
+        """Save the job's place and progress. Raises Cancelled once the job has been revoked."""
+        Checkpoints.of(self._run).make(cursor, done, total)
 
     def _read(self) -> Run:
         # The record of an atomic direct call is still in its caller's transaction.
@@ -41,7 +57,7 @@ class CurrentJob(Job[Any]):
 
 
 def current_job() -> CurrentJob:
-    """The running job, with `.attempt`, `.idempotency_key` and `.batch`."""
+    """The running job, with `.attempt`, `.idempotency_key`, `.batch`, `.cursor` and `.checkpoint()`."""
     run = running.get()
     if not run:
         raise IdemError("No job is running here. Call the task or use .delay(); task.run() is the bare function.")

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta, timezone
 from functools import cached_property, partial
 from time import monotonic
 from types import EllipsisType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar
 from uuid import UUID
 
 from celery import Celery
@@ -50,6 +50,11 @@ from .results import CeleryResult
 
 R = TypeVar("R")
 PAGE = 200
+
+
+class Progress(TypedDict):
+    done: float
+    total: float | None
 
 
 class Job(CeleryResult, Generic[R]):
@@ -198,7 +203,19 @@ class Job(CeleryResult, Generic[R]):
         """The value after a success, the exception after a failure or between retries, and otherwise None."""
         return self._outcome(self._read())
 
-    info = result
+    @property
+    def info(self) -> Any:
+        """While it runs, the `meta` of its latest `update_state()`. Otherwise as `result`."""
+        record = self._read()
+        if isinstance(job := self._subject(record), Task) and job.info and job.phase is Phase.RUNNING:
+            return self._engine.decode(job.info)
+        return self._outcome(record)
+
+    @property
+    def progress(self) -> Progress | None:
+        """`done` and `total` from its latest checkpoint, if it has given either."""
+        job = self._subject(self._read())
+        return Progress(done=job.progress[0], total=job.progress[1]) if isinstance(job, Task) and job.progress else None
 
     def _outcome(self, record: Run) -> Any:
         if record.phase is Phase.SUCCEEDED:

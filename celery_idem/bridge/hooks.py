@@ -19,6 +19,7 @@ from ..runtime.seats import Seats
 from ..runtime.sweeper import Sweeper
 from . import native
 from .messages import in_slice
+from .shutdown import ShutdownNotice
 from .wakes import REPORTER, Wake
 
 COLD_GRACE = 5  # Seconds that a cold shutdown gives the children to end.
@@ -74,7 +75,7 @@ class Busy(bootsteps.StartStopStep):  # type: ignore[misc]
 def _on_worker(sender: Any, **_: Any) -> None:
     app = sender.app
     if app.conf.get("idem") is not None or any(map(is_idempotent, app.tasks.values())):
-        app.steps["worker"].update((Upkeep, Busy))
+        app.steps["worker"].update((Upkeep, ShutdownNotice, Busy))
         internals.wrap_database_closing(app, _close_outside_slices)
 
 

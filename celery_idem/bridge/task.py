@@ -22,6 +22,7 @@ from ..model.rows import PENDING, RETRY
 from ..model.specs import DEFAULT_TTL, JobSpec, Kind
 from ..runtime import direct, eventloop
 from ..runtime.calls import add_headers
+from ..runtime.checkpoints import Checkpoints
 from ..runtime.current import numbering, running
 from ..runtime.engine import Engine
 from ..runtime.guards import replaying
@@ -239,6 +240,8 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
         self, task_id: str | None = None, state: str | None = None, meta: Any = None, **kwargs: Any
     ) -> None:
         """Also reports under the id that a Celery message gave the job, which is the one its sender polls."""
+        if (run := running.get()) and run.config.task is self and task_id in (None, run.job.id, self.request.id):
+            Checkpoints.of(run).inform(meta)
         for id in filter(None, [task_id] if task_id else {self.request.id, self.request.get(ALIAS)}):
             super().update_state(id, state, meta, **kwargs)
 

@@ -341,6 +341,13 @@ def revoked_stamps() -> dict[str, Any]:
     return dict(state.revoked_stamps)
 
 
+def children(pool: Any) -> list[int]:
+    """The ids of the processes that a pool has started."""
+    with suppress(AttributeError):  # A signal has come before the pool's start.
+        return list(pool.info["processes"]) if _forks(pool) else []
+    return []
+
+
 def _forks(pool: Any) -> bool:
     return "prefork" in type(pool).__module__
 

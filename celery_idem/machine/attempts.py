@@ -79,6 +79,7 @@ def borrow(tx: Transaction, spec: JobSpec, token: str) -> Run:
     else:
         due = max(run.due, due)
     assert isinstance(run, Task)
+    lifecycle.start_over(run, spec)
     run.borrowed = due
     return take(tx, run, token)
 

@@ -63,6 +63,12 @@ def assign(tx: Transaction, run: Run, spec: JobSpec) -> None:
         steps.assign(tx, run, spec.steps)
 
 
+def start_over(run: Run, spec: JobSpec | None) -> None:
+    """With `ttl=0` a call stands for a change, which may be to the rows before the cursor of a run that is waiting."""
+    if spec and spec.ttl == 0 and isinstance(run, Task) and run.saved_cursor and run.phase is not Phase.RUNNING:
+        run.saved_cursor, run.progress, run.fresh_starts = "", None, run.fresh_starts + 1
+
+
 def become(tx: Transaction, run: Run, kind: type[R]) -> R:
     """The same run as another type."""
     return tx.create(kind(**{name: value for name, value in asdict(run).items() if name in kind.__struct_fields__}))

@@ -131,6 +131,7 @@ def resubmit(tx: Transaction, run: Run, spec: JobSpec | None, force: bool) -> No
 
 
 def _apply(tx: Transaction, action: Action, run: Run, spec: JobSpec | None, force: bool) -> None:
+    lifecycle.start_over(run, spec)
     resumes = run.phase is Phase.PARKED and bool(force or run.counts.failed)
     if spec and (action is REVIVE or resumes):
         run.stamp = spec.id

@@ -164,6 +164,9 @@ class Task(Run, tag="task"):
     expires: int = 0
     requeued: bool = False  # Its last attempt raised `Reject(requeue=True)`.
     fresh_starts: int = 0  # How often the matching of its PER_CALL calls has begun anew.
+    saved_cursor: str = ""
+    progress: tuple[int | float, int | float | None] | None = None  # Done, and the total.
+    info: str = ""  # What the running attempt has given to `update_state()`.
     canvas: str = ""  # What its body changed of Celery's canvas, as with `self.request.chain = None`.
     borrowed: int = 0  # A direct call runs it. The due time to go back to.
     batches: tuple[str, ...] = ()  # Those that its body has opened.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ..compat import internals
 from ..errors import IdemError
 from ..model.keys import digest
+from ..model.runs import Task
 from ..model.specs import JobSpec
 from . import forks
 from .calls import Numbering, always_new
@@ -29,6 +30,10 @@ class Calls:
         self._scope = scope
         self._seen: Counter[int] = Counter()
         self._lock = threading.Lock()
+
+    @staticmethod
+    def of(job: Task) -> "Calls":
+        return Calls(digest(job.seed, str(job.fresh_starts)) if job.fresh_starts else job.seed)
 
     def __call__(self, call: str) -> str:
         short = int(call[:14], 16)  # A million of these have to fit in memory. A collision only skips a number.

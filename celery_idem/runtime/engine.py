@@ -66,6 +66,8 @@ class Done(Generic[T]):
 
 
 class Engine:
+    in_test = False
+
     def __init__(self, app: Celery, settings: Settings, store: Store | None = None) -> None:
         self.app = app
         self.settings = settings

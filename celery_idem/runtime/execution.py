@@ -21,7 +21,7 @@ from ..machine import attempts, values
 from ..machine.attempts import Outcome
 from ..machine.transaction import Transaction
 from ..model import codec
-from ..model.keys import PER_CALL, digest
+from ..model.keys import PER_CALL
 from ..model.masking import Secrets
 from ..model.retry import jitter
 from ..model.rows import SECOND, Phase
@@ -30,6 +30,7 @@ from ..model.specs import Failure, JobSpec
 from . import eventloop
 from .background import log
 from .calls import TaskConfig
+from .checkpoints import Checkpoints
 from .current import Calls, in_process, running, slots
 from .engine import Done, Engine, joined
 from .requests import Canvas, request_of, traced_id
@@ -115,7 +116,8 @@ class Execution:
         self.outcome: Outcome | None = None
         self.took = 0.0
         self.opened_batch = False
-        self.calls = Calls(digest(job.seed, str(job.fresh_starts)) if job.fresh_starts else job.seed)
+        self.calls = Calls.of(job)
+        self.checkpoints: Checkpoints | None = None
         self.retries: list[AskedRetry] = []  # The last is the job's own.
         self.exhausted = False  # Whatever error ends the body is not retried.
         self._context: Any = None  # The tracer's `task.request`, once the body has begun.
@@ -147,7 +149,8 @@ class Execution:
     def reports(self, job: Task) -> bool:
         """Whether it is up to this attempt to report the job's end: to the tracer, or to its only caller."""
         own = job.id == self.job.id and self.outcome and self.outcome.phase is job.phase
-        return bool(own and (self._context or not (self.job.sent or self.job.announced)))
+        traced = self._context and not (self.checkpoints and self.checkpoints.cancelled)
+        return bool(own and (traced or not (self.job.sent or self.job.announced)))
 
     def trace(self, tracer: Callable[..., Any], **extra: Any) -> None:
         """Run the job through Celery's tracer, which sends its signals and calls `traced`."""
@@ -196,6 +199,8 @@ class Execution:
         except Exception as error:
             if self.done and not self.done.value:
                 raise LeaseLost from error
+            if self.checkpoints and self.checkpoints.cancelled:  # Celery would report a failure.
+                raise Ignore from error
             if error is self.retry:
                 raise
             if self.outcome and self.outcome.phase is Phase.BACKOFF:
@@ -244,6 +249,8 @@ class Execution:
 
     def _judge(self, error: BaseException) -> Outcome:
         """Only the job's own `self.retry()` is counted by `max_retries`, so any other Retry is an ordinary error."""
+        if self.checkpoints and (stopped := self.checkpoints.outcome()):
+            return stopped
         if self.retries:
             return self.retries[-1].outcome()
         self._requeued = isinstance(error, Reject) and bool(error.requeue)
@@ -263,6 +270,8 @@ class Execution:
         finally:
             joined.reset(inside)
             self.took = monotonic() - began
+            if self.checkpoints:
+                self.checkpoints.end()
         if self.retry:
             raise self.retry
         result = self._dump_result(value)
@@ -321,6 +330,8 @@ class Execution:
     def _finish(self, tx: Transaction, outcome: Outcome) -> bool:
         if isinstance(job := attempts.holding(tx, self.job), Task):
             job.requeued = self._requeued
+            if self.checkpoints:
+                self.checkpoints.put_progress(tx, job)
             if self._canvas:
                 job.canvas = values.store(tx, job, "canvas", self._canvas.edits(self.config.task.serializer))
             if self.retries and outcome.phase is Phase.BACKOFF and not job.revoked:

@@ -63,6 +63,7 @@ class Harness:
 
     def _start(self, settings: Settings) -> None:
         engine = self.engine = self._app.idem_engine = Engine(self._app, settings, self._store)
+        engine.in_test = True
         engine.waker.stop()
         engine.leases.stop()
         engine.sleep, engine.before_record = self._instead_of_waiting, self._maybe_crash

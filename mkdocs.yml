@@ -16,6 +16,7 @@ nav:
       - howto/tenants.md
       - howto/limits.md
       - howto/transactions.md
+      - howto/progress.md
       - howto/async.md
       - howto/testing.md
       - howto/convert.md

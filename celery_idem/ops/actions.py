@@ -28,7 +28,7 @@ T = TypeVar("T")
 DONE = {"retry": "Retried", "revoke": "Revoked", "forget": "Forgot", "resolve": "Resolved"}
 WARNINGS = {
     "retry": "Failed and revoked jobs run again, and those that wait for a time run now.",
-    "revoke": "They will not run, even if they are sent again. A body that has begun runs to its end.",
+    "revoke": "They will not run, even if sent again. A body that has begun runs to its end or next checkpoint.",
     "forget": "Their records are deleted for good. If one is sent again it runs again, even if it had succeeded.",
     "resolve": "They count as succeeded, without running.",
 }

@@ -176,6 +176,8 @@ def watch(id: str, timeout: float | None, as_json: bool) -> None:
         while True:
             record = get_job(id, engine.app).snapshot
             now = {"state": record.state, **(record.status if isinstance(record, Flow) else {"id": record.id})}
+            if reported := lists.progress(record):
+                now.update(done=reported.done, total=reported.total)
             if now != last:
                 _print(as_json, last := now, lambda: draw(record))  # noqa: B023
             if record.phase in ENDED or time.monotonic() > deadline:

@@ -37,6 +37,20 @@ class Line(Struct):
     attempts: int
     undone: bool
     scope: str | None
+    progress: "Progress | None" = None  # From a task's latest checkpoint.
+
+
+class Progress(Struct):
+    done: float
+    total: float | None
+
+    def __str__(self) -> str:
+        done, total = (f"{round(number or 0, 2):,}" for number in (self.done, self.total))
+        return f"{done} done" if self.total is None else f"{done} of {total}"
+
+
+def progress(record: Run) -> Progress | None:
+    return Progress(*record.progress) if isinstance(record, Task) and record.progress else None
 
 
 def line(engine: Engine, record: Run, shown: Shown | None = None) -> Line:
@@ -45,7 +59,7 @@ def line(engine: Engine, record: Run, shown: Shown | None = None) -> Line:
     when = relative(record.time, engine.clock.now()) if time else "running"
     call = _outline(record) if isinstance(record, Flow) else shown.call
     more = shown.error, record.attempts, isinstance(record, Task) and record.undone, record.scope or None
-    return Line(record.id, lane.task, lane.queue, record.state, time, when, call, *more)
+    return Line(record.id, lane.task, lane.queue, record.state, time, when, call, *more, progress(record))
 
 
 def _outline(flow: Flow) -> str:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from msgspec.structs import astuple
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -13,6 +14,7 @@ from rich.tree import Tree
 
 from ..model.rows import FAILURE, PENDING, RETRY, STARTED, SUCCESS
 from ..model.runs import Flow, Run
+from . import lists
 from .causes import Cause
 from .details import Details
 from .effects import Effect
@@ -24,6 +26,7 @@ from .tree import Node
 from .words import ORDER
 from .workflows import Story
 
+BAR = 30  # Characters.
 COLOURS = {PENDING: "cyan", STARTED: "blue", RETRY: "yellow", SUCCESS: "green", FAILURE: "red"}
 
 
@@ -132,6 +135,13 @@ def lines(found: Sequence[Line], note: str = "") -> None:
     say(note if found else "No jobs match.")
 
 
+def _with_bar(progress: lists.Progress) -> str:
+    if not progress.total:
+        return str(progress)
+    filled = min(BAR, int(BAR * progress.done / progress.total))
+    return f"[{'#' * filled:.<{BAR}}] {progress}"
+
+
 def details(found: Details, failed: Sequence[Line], story: Story | None = None) -> None:
     job, status = found.job, found.status
     facts = {
@@ -139,6 +149,7 @@ def details(found: Details, failed: Sequence[Line], story: Story | None = None) 
         "Task": job.task,
         "State": f"{job.state}, {job.when}",
         "Why": found.why,
+        "Progress": job.progress and _with_bar(job.progress),
         "Scope": job.scope,
         "Queue": job.queue,
         "Arguments": job.arguments,
@@ -204,8 +215,10 @@ def progress(hidden: bool) -> Iterator[Callable[[Run], None]]:
         def draw(job: Run) -> None:
             counts = job.counts
             done, total = (counts.members - counts.open, job.size) if isinstance(job, Flow) else (int(job.ended), 1)
+            amounts = astuple(reported) if (reported := lists.progress(job)) else (done, total)
             text = f"{job.task} {job.state}" + f", {counts.failed:,} failed" * bool(counts.failed)
-            bar.update(task, description=plain(text), completed=done, total=total)
+            bar.update(task, description=plain(text), completed=amounts[0])
+            bar.tasks[0].total = amounts[1]  # `update` cannot set it to unknown.
 
         yield draw
 

@@ -15,7 +15,7 @@ from ..model.rows import SECOND, Index, Lane, Phase
 from ..model.runs import Chain, Damaged, Record, Relay, Run, Task
 from ..model.workflows import Workflow
 from ..stores import Claim
-from . import relay
+from . import checkpoints, relay
 from .calls import TaskConfig
 from .engine import Done, Engine
 from .execution import Execution
@@ -131,6 +131,8 @@ class Slice:
             engine.waker.poke(self._lane, seen=wake["number"], calm=True)
 
     def _is_over(self) -> bool:
+        if checkpoints.worker.stopping:  # Or it would claim the job that it has just handed back.
+            return True
         took = monotonic() - self._began
         return took >= self._wake["longest"] or (
             took >= self._length and not self._engine.seats.is_extended(self._seat)

@@ -58,11 +58,12 @@ def test_progress_shows_while_a_job_runs_and_a_revocation_stops_it(site):
 def test_an_export_goes_on_after_each_warm_shutdown_with_no_row_repeated(site):
     site.configure({"lease": 30}, imports=[__name__])
     job = export.delay()
-    for pool, by_command in ("prefork", False), ("threads", False), ("solo", False), ("prefork", True):
+    deploys = {"redis": [("prefork", True), ("solo", False)], "postgres": [("prefork", False), ("threads", False)]}
+    for pool, by_command in deploys[site.store]:
         worker = site.worker(pool=pool, concurrency=1)
         exports_more(worker)
         site.app.control.shutdown() if by_command else worker.send_signal(signal.SIGTERM)
-        assert (worker.wait(60), job.state) == (0, "PENDING"), pool
+        assert (worker.wait(40), job.state) == (0, "PENDING"), pool
     rows = ledger.read("row")
     assert ([row.value for row in rows], {row.attempt for row in rows}) == ([*range(len(rows))], {1})
     assert (job.progress["done"], ledger.read("saw an error")) == (len(rows), [])

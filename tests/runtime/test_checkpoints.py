@@ -119,7 +119,7 @@ def test_a_revoked_job_stops_at_its_checkpoint_and_a_retry_goes_on_from_there(lo
 
 @pytest.mark.parametrize(("ttl", "rows"), [(0, [0, 0, 1]), (60, [0, 1])])
 def test_with_ttl_0_a_new_call_starts_over_since_earlier_rows_may_have_changed(local, task, ttl, rows):
-    def reindex():
+    def reindex(shop):
         for row in range(current_job().cursor or 0, 2):
             ledger.note("row", row)
             current_job().checkpoint(row + 1)
@@ -128,7 +128,7 @@ def test_with_ttl_0_a_new_call_starts_over_since_earlier_rows_may_have_changed(l
 
     reindex = task(reindex, ttl=ttl, retry=RetryPolicy(wait=10))
     for _ in range(2):
-        reindex.delay()
+        reindex.delay(1)
         local.drain()
         local.advance(5)
     local.advance(5)

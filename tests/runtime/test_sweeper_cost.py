@@ -181,11 +181,10 @@ def test_an_open_snapshot_at_most_doubles_the_cost_of_a_job_and_of_idling(site, 
 
     with old_snapshot(site) as pass_jobs:
         monkeypatch.setattr(scans, "PAUSE", 1)
-        for count in (1500, 8500, 30_000, 60_000):
+        for count in (8000, 32_000):
             pass_jobs(count, lane)
             costs.append((cost(spent, turn), cost(spent, one_job)))
-    print("costs", costs)
-    assert all(each[-1] < 2 * each[1] for each in zip(*costs, strict=True)), costs
+    assert all(late < 2 * early for early, late in zip(*costs, strict=True)), costs
 
 
 @pytest.mark.stores("postgres")

@@ -10,9 +10,8 @@ from django.db import OperationalError, connections, transaction
 from ..errors import StoreBusy
 from ..stores import Change, Reply
 from .connections import Session
-from .scans import JOB
+from .scans import JOB, WAKEUPS
 from .store import PART, SqlStore
-from .wakeups import WAKEUPS
 
 T = TypeVar("T")
 LOCKED = (1205, 3572)  # A lock timeout, and MySQL's answer to NOWAIT.

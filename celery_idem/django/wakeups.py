@@ -8,10 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ..stores import Wakeups
 from .connections import Session, Statement
-from .scans import JOB
+from .scans import JOB, LATEST, WAKEUPS
 
-WAKEUPS = "celery_idem_wakeups"
-_LATEST = f"FROM {WAKEUPS} WHERE index_name=%s ORDER BY step DESC LIMIT 1"
 _READY = (
     f"SELECT due FROM {JOB} WHERE index_name=%s AND due>=%s AND NOT EXISTS (SELECT 1 FROM {JOB} p WHERE p.id=%s) "
     "ORDER BY due LIMIT %s"
@@ -39,7 +37,7 @@ def _request(news: Sequence[Wakeups], cap: int, floors: Mapping[str, int], sessi
         ready = (new.index, floors.get(new.index, 0), new.unless)
         for sets, where, values in _changes(new, ready if cap else None):
             if postgres:  # Not "=", which a version that a rival has just written would fail.
-                sets, where = f"{sets},step=step+1", f"{where} AND step>=(SELECT step {_LATEST})"
+                sets, where = f"{sets},step=step+1", f"{where} AND step>=(SELECT step {LATEST})"
                 values = (*values, new.index)
             statements.append((f"UPDATE {WAKEUPS} SET {sets} WHERE index_name=%s AND {where}", (new.index, *values)))
         statements.append(_report(new, ready, cap))
@@ -62,7 +60,7 @@ def _changes(new: Wakeups, ready: tuple[str, int, str] | None) -> Iterator[tuple
 
 
 def _report(new: Wakeups, ready: tuple[str, int, str], cap: int) -> Statement:
-    known = f"SELECT sent,seen,touched,pace {_LATEST}"
+    known = f"SELECT sent,seen,touched,pace {LATEST}"
     if not cap:
         return known, (new.index,)
     counted = f"SELECT COUNT(*) AS ready,MIN(due) AS oldest FROM ({_READY}) a"

@@ -6,6 +6,7 @@ are extended for as long as nothing else waits. Against plain tasks, jobs keep h
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from math import inf
 from threading import RLock
 from time import monotonic
 from typing import Any
@@ -18,7 +19,14 @@ from .wakes import Orders, Wake
 
 TICK = SLICE / 2
 EXTENSION = 10 * TICK  # It outlasts a late tick, and soon ends the slices of a parent that has died.
+DEEPEST = 200  # Copies of one lane that may wait here.
+MEMORY = 0.25  # Seconds for which a plain task that had to wait counts: a pool of greenlets sees one at a time.
 HUSH = 0.25  # Seconds for which a wake-up that was not needed counts as on its way, so that none replaces it at once.
+
+
+def _is_slice(message: Any) -> bool:
+    """One under Celery's `rate_limit` counts as a plain task."""
+    return isinstance(message, Wake) and not message.bucket
 
 
 class Alarm:
@@ -49,12 +57,14 @@ class Backlog:
         self.copies = 0  # How many more slices are likely to find a job.
         self.unanswered = False  # A wake-up was dropped, so one more slice has to look.
         self.quota = 0  # The slots that it may keep.
+        self.depth = 1.0  # How many slices have to be in this worker for one to be running.
 
 
 class Slots:
     def __init__(self, engine: Engine, consumer: Any) -> None:
         self._engine, self._consumer = engine, consumer
         self._lanes: dict[str, Backlog] = {}
+        self._plain_waited = -inf
         self._lock = RLock()  # A pool of threads ends messages in each of them.
         self._timer = Alarm(consumer.timer, self._tick)
 
@@ -80,6 +90,10 @@ class Slots:
     def _ended(self, wake: Wake) -> None:
         with self._lock:
             self._learn(wake, ended=True)
+            if (backlog := self._lanes.get(wake.lane)) and wake.accepted and not wake.lasts:
+                # A time limit, say, has it end soon and queue again behind the plain tasks that were prefetched.
+                took = max(monotonic() - wake.accepted, wake.wake["longest"], 0.001)
+                backlog.depth += (1 + (wake.accepted - wake.arrived) / took - backlog.depth) / 4
 
     def _learn(self, wake: Wake, ended: bool = False) -> None:
         """Each slice that finds a job earns two more, so the slots fill by doubling and few claims are in vain."""
@@ -97,32 +111,41 @@ class Slots:
                 self._timer.set(TICK)
         internals.hand_to_pool(self._consumer, copies)  # A full pool of greenlets blocks here, while ticks go on.
 
-    def _share(self, messages: Collection[Any], slots: int) -> list[Wake]:
-        """Extend the slices that may go on, and return the copies to start."""
+    def _by_lane(self, messages: Collection[Any]) -> defaultdict[str, list[Wake]]:
+        """The slices among these messages. It brings the lanes up to date with them."""
         wakes = defaultdict(list)
-        for message in messages:
-            if isinstance(message, Wake) and not message.bucket:
-                wakes[message.lane].append(message)
-                self._lanes.setdefault(message.lane, Backlog(message))
-                self._learn(message)
+        for message in filter(_is_slice, messages):
+            wakes[message.lane].append(message)
+            self._lanes.setdefault(message.lane, Backlog(message))
+            self._learn(message)
         for lane, backlog in list(self._lanes.items()):
             orders = backlog.wake.current_orders()
             if backlog.wake.orders != orders or not (lane in wakes or backlog.copies or backlog.unanswered):
                 del self._lanes[lane]
-        free, plain = slots - len(messages), len(messages) > sum(map(len, wakes.values()))
+        return wakes
+
+    def _share(self, messages: Collection[Any], slots: int) -> list[Wake]:
+        """Extend the slices that may go on, and return the copies to start."""
+        wakes, free = self._by_lane(messages), slots - len(messages)
+        plain = [message for message in messages if not _is_slice(message)]
+        if free < 0 and not all(message.time_start for message in plain):
+            self._plain_waited = monotonic()
+        contested = monotonic() < self._plain_waited + MEMORY
         # A worker that takes no message while its slots are full cannot tell whether plain tasks are waiting.
-        blind = not internals.prefetches(self._consumer)
-        kept = slots // 2 if blind or (plain and free < 0) else slots
+        halved = contested or not internals.prefetches(self._consumer)
+        kept = slots // 2 if halved else max(0, slots - len(plain))
         if free < 0 and len({message.delivery_info.get("priority") or 0 for message in messages}) > 1:
             kept = 0  # Their order is for the broker to decide.
-        quota = max(kept // len(self._lanes), plain) if self._lanes else 0
+        quota = max(kept // len(self._lanes), contested) if self._lanes else 0
         copies: list[Wake] = []
         # The latest lane first: where there are more lanes than slots to keep, they take turns.
         for lane, backlog in reversed(list(self._lanes.items())):
             backlog.quota = min(quota, kept)
             kept -= backlog.quota
-            self._extend(wakes[lane], backlog.wake.orders, slots if free >= 0 and not blind else backlog.quota)
-            room = max(free - len(copies), backlog.quota - len(wakes[lane]))
+            self._extend(wakes[lane], backlog.wake.orders, backlog.quota if halved or free < 0 else slots)
+            wanted = min(round(backlog.quota * backlog.depth), slots + DEEPEST) if contested else backlog.quota
+            # One free slot is left for the next plain task, which may be on its way from the broker.
+            room = max(free - contested - len(copies), wanted - len(wakes[lane]))
             count = max(0, min(room, max(backlog.copies, backlog.unanswered)))
             copies += [backlog.wake.copy() for _ in range(count)]
             if count:
@@ -133,9 +156,9 @@ class Slots:
 
     def _extend(self, wakes: list[Wake], orders: Orders, quota: int) -> None:
         # A message from the broker that waits here may be keeping plain tasks out, so a slice makes way for it.
-        quota -= sum(not (wake.time_start or wake.is_copy) for wake in wakes)
+        quota -= sum(not (wake.accepted or wake.is_copy) for wake in wakes)
         running = sorted(
-            (wake for wake in wakes if wake.time_start and wake.orders == orders), key=lambda wake: wake.time_start
+            (wake for wake in wakes if wake.accepted and wake.orders == orders), key=lambda wake: wake.accepted
         )
         for place, wake in enumerate(running):
             self._engine.seats.extend(wake.seat, EXTENSION if place < quota else 0)

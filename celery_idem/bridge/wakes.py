@@ -32,6 +32,7 @@ class Orders(NamedTuple):
 
 class Wake(internals.Message):
     lease: Lease | None = None
+    accepted = 0.0  # When its slice began.
     counted = False  # Its first job has been taken as a sign that the lane has more.
     after_end: Callable[["Wake"], None] | None = None
 
@@ -45,7 +46,7 @@ class Wake(internals.Message):
             raise ValueError("its numbers are out of range")
         self.wake = {key: sent[key] for key in ("lane", "number", "pace", "at")}
         self.lane, self.seat = sent["lane"], Engine.of(self.app).seats.take()
-        self.orders = self.current_orders()
+        self.orders, self.arrived = self.current_orders(), time.monotonic()
         bucket = self.bucket = self.orders.bucket
         limits = (worker.time_limit, worker.soft_time_limit)
         longest = 0 if bucket or worker.max_tasks_per_child else longest_slice(self.lane, *limits)
@@ -87,6 +88,7 @@ class Wake(internals.Message):
         return wake
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
+        self.accepted = time_accepted
         if self.forked and not vars(self).get("ended"):
             self.lease = Engine.of(self.app).leases.hold(self.wake["token"], pid)
         super().on_accepted(pid, time_accepted)

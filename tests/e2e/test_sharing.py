@@ -75,6 +75,13 @@ def test_short_jobs_on_a_busy_queue_start_when_a_plain_task_in_their_place_would
     assert order[:median].count("behind") <= ahead / 2
 
 
+def test_short_jobs_that_need_a_message_each_keep_up_on_a_busy_queue(site):
+    send(site, job, 150, 0.005)
+    send_plain("plain", 600, 0.1)
+    site.worker("--max-tasks-per-child=10000", concurrency=4)
+    assert starts("job", 150).count("plain") < 300
+
+
 @pytest.mark.parametrize("pool", ["prefork", "gevent"])
 def test_with_a_backlog_of_both_kinds_each_gets_half_of_the_slots(site, pool):
     send(site, job, 400, 0.1)

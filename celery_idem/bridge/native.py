@@ -267,7 +267,7 @@ def _end_replaced(id: str, run: str, result: str, error: Failure | None) -> None
         job = find(tx, id)
         if isinstance(job, Replaced) and job.seed == run and not job.step and job.phase is Phase.PARKED:
             if error:
-                lifecycle.fail(tx, job, error)
+                lifecycle.fail(tx, job, values.masked(tx, job, error))
             else:
                 lifecycle.succeed(tx, job, values.store(tx, job, "result", result))
         return bool(job and job.seed == run and job.phase is Phase.RUNNING)

@@ -265,7 +265,9 @@ class TaskConfigs:
             if step.kind in (Kind.TASK, Kind.WORKFLOW):
                 value = codec.loads(result, codec.accepted_by(self._app))
                 return self[Lane.parse(step.lane).task].complete(step, value, identity)
-            spelled = identity or (canonical(codec.loads(result)) if result[0] not in "!?" else result)
+            spelled = identity or (
+                canonical(codec.loads(result)) if result[0] not in "!?" else result.removesuffix(codec.SECRET)
+            )
             return set_key(replace(step, partial=False), digest(step.unscoped or step.key, spelled))
         except (BadArguments, ResultUnavailable) as error:
             if isinstance(error.__cause__, MemoryError):  # No fault of the step's.

@@ -9,6 +9,7 @@ from ..errors import StoreRefused
 from ..machine.transaction import MissingPart, Snapshot, Transaction, World
 from ..machine.upkeep import Stuck
 from ..model import codec
+from ..model.masking import Secrets
 from ..model.retry import jitter
 from ..model.rows import Row
 from ..model.runs import Flow, Record, Run
@@ -68,4 +69,4 @@ def _reason(stuck: Stuck) -> Failure | None:
         return None
     if not isinstance(stuck.record, Run):  # It has no history in which this would show.
         log.error("Cannot advance %s, and will try again: %r", stuck.record, cause)
-    return replace(codec.dump_error(cause), args="")
+    return Secrets().failure(replace(codec.dump_error(cause), args=""))

@@ -31,7 +31,7 @@ def test_an_operator_reads_the_calls_publishes_the_event_and_rewinds(site, brows
         expect(viewer.locator("#why")).to_contain_text(
             f"the event tests.invoice.paid with invoice_id='{MARKUP}', until"
         )
-        expect(viewer.locator("#calls td code")).to_contain_text(["charge(value=1)", "paid.wait("])
+        expect(viewer.locator("#calls td code")).to_contain_text(["charge(value=(hidden))", "paid.wait("])
         expect(viewer.locator("#calls button")).to_have_count(0)
         assert post(viewer, "steer/", id=job.id, confirmed="").status == 403
         assert post(page, "steer/", id=job.id, confirmed="", call="an earlier wait").status == 400

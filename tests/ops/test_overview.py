@@ -83,9 +83,9 @@ def test_a_limited_job_says_that_it_has_no_worker(local):
 
 @pytest.mark.stores("redis")
 def test_a_worker_that_is_busy_with_another_queue_is_not_missing(site):
-    site.worker(concurrency=1, queues="celery,low")
-    long = blocked.delay("go")
-    ledger.until(lambda: long.state == "STARTED", 60)
+    site.worker(concurrency=2, queues="celery,low")
+    long = [blocked.delay("one"), blocked.delay("two")]
+    ledger.until(lambda: {job.state for job in long} == {"STARTED"}, 60)
     echo.apply_async([1], queue="low"), echo.apply_async([2], queue="critical")
     ledger.until(lambda: Overview(site.engine).total.oldest > 4 and Overview(site.engine).stalled == ["critical"], 30)
 

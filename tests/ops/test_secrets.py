@@ -114,8 +114,9 @@ def test_a_secret_is_masked_in_each_spelling(local, name, value):
     assert found.error == f"ValueError: order 41234 refused {MASK} at /{MASK}?q={MASK} b'{MASK}'"
 
 
-@pytest.mark.parametrize("padding", [0, 3000])
-def test_a_secret_stays_masked_where_a_result_hands_it_on(local, padding):
+@pytest.mark.parametrize(("padding", "serializer"), [(0, "json"), (3000, "json"), (0, "pickle")])
+def test_a_secret_stays_masked_where_a_result_hands_it_on(local, padding, serializer):
+    local.configure(result_serializer=serializer, accept_content=["json", "pickle"])
     passed = chain(pass_on.si("hunter2", padding), echo.s()).delay()
     chain(group(pass_on.si("hunter2", padding), echo.si(1)), choke.s()).delay()
     chain(issue.si(), use.s()).delay()

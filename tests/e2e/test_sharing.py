@@ -110,6 +110,17 @@ def test_a_plain_task_does_not_wait_for_a_backlog_of_jobs(site, pool, prefetch):
     assert starts("plain", 1).index("plain") - before <= 40  # A second's worth.
 
 
+@pytest.mark.stores("redis")
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_a_warm_shutdown_does_not_wait_for_a_backlog_of_jobs(site, pool):
+    send(site, job, 2000, 0.05)
+    worker = site.worker(pool=pool, concurrency=2)
+    before = len(starts("job", 20))
+    worker.terminate()
+    assert worker.wait(60) == 0
+    assert len(ledger.values("start")) - before < 200  # A slice may otherwise go on for 1,200 of them.
+
+
 def test_racing_senders_keep_to_the_cap_together(site):
     apps = [Celery(set_as_current=False, fixups=[], changes=site.conf) for _ in range(12)]
     engines, lane, barrier = list(map(Engine.of, apps)), lane_of(site, job), threading.Barrier(len(apps))

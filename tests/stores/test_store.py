@@ -208,3 +208,11 @@ def test_numbers_for_wakeups_are_handed_out_only_within_the_window(store):
 def test_time_is_in_microseconds_and_moves_on(store):
     first = store.time()
     assert 1.7e15 < first <= store.time() < NEVER
+
+
+def test_indexes_are_listed_by_name_a_few_at_a_time_and_emptied_ones_do_not_count(store):
+    names = [f"{READY}{number}" for number in range(6)]
+    store.commit(Change("first", [Write(f"row-{n}", "", name, n, "", "data") for n, name in enumerate(names)]))
+    store.commit(Change("second", [Write(f"row-{n}", "first", "", 0, "", "") for n in (1, 2, 3)]))
+    assert store.indexes([(READY, names[5])], 2) == {names[0]: 0, names[4]: 4}
+    assert store.indexes([(names[0], "z"), ("a", "b")], 1) == {names[4]: 4}

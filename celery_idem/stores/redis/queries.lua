@@ -37,14 +37,19 @@ end
 function queries.indexes(spans, limit)
   local reply = {}
   for _, span in ipairs(spans) do
-    for _, name in ipairs(call('ZRANGEBYLEX', P .. 'names', '(' .. span[1], '(' .. span[2], 'LIMIT', 0, limit)) do
-      local index = short(name)
-      local due = call('ZRANGE', P .. 's:' .. index, 0, 0, 'WITHSCORES')[2]
-      if due then
-        reply[#reply + 1] = {name, tonumber(due)}
-      elseif is_repaired() then -- Until then a row may lie outside this index, and its name is nowhere else.
-        call('HDEL', P .. 'indexes', index)
-        call('ZREM', P .. 'names', name)
+    local after, last = span[1], #reply + limit
+    while after and #reply < last do
+      local found = call('ZRANGEBYLEX', P .. 'names', '(' .. after, '(' .. span[2], 'LIMIT', 0, last - #reply)
+      after = #found == last - #reply and found[#found] -- Empty indexes do not count, so there may be room for more.
+      for _, name in ipairs(found) do
+        local index = short(name)
+        local due = call('ZRANGE', P .. 's:' .. index, 0, 0, 'WITHSCORES')[2]
+        if due then
+          reply[#reply + 1] = {name, tonumber(due)}
+        elseif is_repaired() then -- Until then a row may lie outside this index, and its name is nowhere else.
+          call('HDEL', P .. 'indexes', index)
+          call('ZREM', P .. 'names', name)
+        end
       end
     end
   end

@@ -5,11 +5,13 @@ from msgspec import Struct, field
 from ..machine import members, steps
 from ..machine.transaction import MissingPart, Transaction
 from ..model import rows
+from ..model.interests import load_member
 from ..model.rows import SUCCESS, Lane, Phase
 from ..model.runs import Chain, Group, Run, Task
 from ..model.specs import JobSpec
 from ..model.workflows import Workflow
 from ..runtime.engine import Engine
+from .lists import DEPTH
 from .masks import Shown, planned_call
 from .words import jobs, number_of
 
@@ -91,7 +93,23 @@ def observe(engine: Engine, tx: Transaction, effect: Effect) -> None:
         elif (isinstance(run, Workflow) or not run.has_members) and (revived or (old and run.due < old.due)):
             effect.tasks.add(run.task)
             effect.starts.add(Step(run.task, Shown(engine, run).call, _note(run, old, undone)))
+            if old and isinstance(run, Workflow):
+                _add_failed(engine, tx, run, effect.later, DEPTH)
     effect.keys.update(run.key for run in written if not run.ended)
+
+
+def _add_failed(engine: Engine, tx: Transaction, flow: Run, found: Steps, depth: int) -> None:
+    """What a workflow's next pass will send again, such as a chain that has refunded its charge."""
+    if isinstance(flow, Chain):
+        _add_steps(engine, tx, flow, max(0, flow.cursor - 1), found)
+    for part in tx.tagged(flow.id, [rows.FAILURE, rows.REVOKED], -1, AHEAD) if depth else ():
+        member = load_member(part.data)
+        if member.withdrawn or not (run := tx.peek(member.awaited, Run)) or not run.ended or run.unknown:
+            continue
+        if run.has_members:
+            _add_failed(engine, tx, run, found, depth - 1)
+        elif not isinstance(flow, Chain):
+            found.add(Step(run.task, Shown(engine, run).call, _note(run, run, set())))
 
 
 def _note(run: Run, old: Run | None, undone: set[str]) -> str:

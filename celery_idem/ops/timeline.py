@@ -81,7 +81,7 @@ def _events(engine: Engine, run: Run, lines: dict[str, Line]) -> Iterator[Event]
     else:
         what, other = "Sent by a job that is gone" if run.parent else "Sent from outside any job", None
     yield Event(moment(run.sent_at or run.time), job, PENDING, what, other, _merged(run))
-    last = run.history[-1] if run.history and run.ended and not run.has_members else None
+    last = run.history[-1] if run.history and run.ended and isinstance(run, Task) else None
     # The attempt that ended it is told as its end. After a Resolve or a Revoke, the two differ.
     final = last if last and str(last.error) == str(run.error) else None
     for attempt in run.history:
@@ -95,7 +95,7 @@ def _events(engine: Engine, run: Run, lines: dict[str, Line]) -> Iterator[Event]
         yield Event(moment(now), job, run.state, what, None, due)
     elif run.succeeded:
         what = "Succeeded" if final or run.has_members else "Resolved by hand"
-        took = f"In {span(final.took / SECOND)} on {final.worker}" if final and final.took else ""
+        took = f"In {span(final.took / SECOND)} on {final.worker}" if final and not run.has_members else ""
         yield Event(moment(run.time), job, run.state, what + ", and so has undone" * bool(undoes), undoes, took)
     else:
         yield Event(moment(run.time), job, run.state, "Failed" if run.state == FAILURE else "Revoked", None, job.error)

@@ -3,7 +3,7 @@
 import pytest
 from celery.exceptions import NotRegistered
 
-from celery_idem import chain, find_jobs, group
+from celery_idem import chain, find_jobs, group, workflow
 from celery_idem.ops import actions, details
 
 from ..api.test_queries import hopeless, limited
@@ -12,6 +12,11 @@ from ..support.orders import order, pay, reserve, ship
 from ..support.tasks import broken, echo
 
 pytestmark = pytest.mark.stores("memory")
+
+
+@workflow
+def buy(order_id):
+    order(order_id).delay().get()
 
 
 def offers(local, job):
@@ -118,3 +123,11 @@ def test_one_refunded_order_behind_pages_of_plain_failures_is_named_and_counted_
     question = cli("retry", "--state=FAILURE", input="n\n", status=1)
     assert "Will run now: 21 (1: it was undone)\n  order.pay(order_id=0" in question
     assert "Will run after that: 2\n" in question
+
+
+def test_a_workflows_retry_names_the_refunded_step_of_its_chain(local, cli):
+    flow = buy.delay(1)
+    local.drain()
+    assert "order.pay(order_id=1, note='for Ann'): it was undone" in cli("retry", flow.id, input="y\n")
+    local.drain()
+    assert ledger.values("paid") == [1, 1]

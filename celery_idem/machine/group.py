@@ -13,8 +13,6 @@ from .transaction import MissingPart, Transaction
 
 
 def advance(tx: Transaction, group: Group) -> None:
-    if isinstance(group, Batch):
-        group.size = group.reached = group.counts.members
     if members.take_request(group):
         group.cursor = -1
         if isinstance(group, Batch) and group.revoked and group.counts.open and group.phase is Phase.PARKED:

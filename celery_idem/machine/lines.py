@@ -1,5 +1,7 @@
 """Lets a flow deal with its own failed step, which holds the ordered line that the undo or handler has to join."""
 
+from collections.abc import Iterator
+
 from ..model.limiters import PLACED, QUEUED
 from ..model.rows import Phase
 from ..model.runs import Group, Run, Task
@@ -22,10 +24,17 @@ def let_pass(tx: Transaction, run: Run) -> None:
             return
         failed = tx.peek(part.name, Task)
         if failed and failed.phase is Phase.FAILED:
-            if any(flow.id in flows for flow in interests.ancestors(tx, failed)):
+            if not flows.isdisjoint(_flows_of(tx, failed)):
                 limiter.wait(tx, tx.get(failed.id, Task) or failed, line)
                 limiter.wait(tx, run, line, part.position - 1)
             return
+
+
+def _flows_of(tx: Transaction, run: Run) -> Iterator[str]:
+    """Also those that have given it up, as a workflow does in the commit that sends its handler."""
+    for below in (run, *interests.ancestors(tx, run)):
+        for tag in (interests.ACTIVE, interests.INACTIVE):
+            yield from (interest.flow for interest in interests.each(tx, below, tag))
 
 
 def _failing_flows(tx: Transaction, run: Run) -> set[str]:

@@ -241,7 +241,7 @@ class Flow(Run):
         counts, closed = self.counts, not isinstance(self, Batch) or self.closed
         return BatchStatus(
             id=self.id,
-            total=self.size,
+            total=counts.members if isinstance(self, Batch) else self.size,
             succeeded=counts.succeeded,
             failed=counts.failed,
             cancelled=counts.cancelled,

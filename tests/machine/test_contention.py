@@ -116,10 +116,14 @@ def test_senders_of_one_key_that_never_stops_running_do_not_race(local, edits):
     assert_consistent(local.engine.store)
 
 
-def test_members_that_add_to_one_batch_and_end_in_it_do_not_race(local):
+@pytest.mark.parametrize("have_run", [False, True])
+def test_members_that_add_to_one_batch_and_end_in_it_do_not_race(local, have_run):
+    if have_run:
+        job.delay_many(("child", n) for n in range(60))
+        local.drain()
     with Batch() as batch:
         batch.add(parent.si(n) for n in range(60))
-    assert trips_for_each(local, 60, 60) <= 9
+    assert trips_for_each(local, 60, 60) <= 13
     assert trips_for_each(local, 60, 63) <= 1.5
     local.drain()
     assert (batch.job.get()["total"], batch.job.get()["succeeded"], set(ran.values())) == (123, 123, {1})

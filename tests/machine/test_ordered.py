@@ -149,12 +149,18 @@ def test_a_batchs_handler_passes_its_failed_member_but_its_later_members_do_not(
     assert applied == ["alert", "report"]
 
 
-def test_a_workflow_goes_on_from_a_failed_step_that_it_has_handled(local):
+@pytest.mark.parametrize("wanted_by_another", [False, True])
+def test_a_workflows_handler_passes_its_failed_step(local, wanted_by_another):
     failures["charge"] = 1
     during["charge"] = lambda: once.delay("a", "stranger")
+    once.pause()
     flow = collect.delay("a")
     local.drain()
-    assert (flow.state, sorted(applied)) == ("SUCCESS", ["remind", "stranger"])
+    if wanted_by_another:
+        once.delay("a", "charge")
+    once.resume()
+    local.drain()
+    assert (flow.state, applied) == ("SUCCESS", ["remind"] if wanted_by_another else ["remind", "stranger"])
 
 
 def test_a_step_that_is_given_its_customer_by_the_step_before_joins_that_customers_line(local):

@@ -13,6 +13,7 @@ from celery_idem.runtime.limits import tune_limiters
 from celery_idem.runtime.sweeper import sweep
 
 from ..support.crowd import lanes
+from ..support.faults import intercepted
 
 starts, during, now = [], {}, [0.0]
 
@@ -94,6 +95,25 @@ def test_a_queue_with_no_worker_keeps_a_shared_place_for_seconds_only(local):
     assert started() == ["served0"]
     local.drain()
     assert started()[1:] == ["stranded0", "stranded1", "stranded2"]
+
+
+def test_a_commit_that_is_sent_twice_takes_and_frees_one_place(local):
+    limit(local, Limit(concurrency=1, rate="1/m"))
+    counts = []
+    with intercepted(
+        local.engine.store, "commit", lambda real, change: real(change) if change.claim else twice(real, change)
+    ):
+        call.delay_many(("a", n) for n in range(3))
+        for _ in range(3):
+            local.drain()
+            counts.append(len(starts))
+            local.advance(60)
+    assert (counts, started()) == ([1, 2, 3], ["a0", "a1", "a2"])
+
+
+def twice(commit, change):
+    commit(change)
+    return commit(change)
 
 
 @pytest.mark.stores("memory")

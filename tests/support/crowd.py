@@ -7,6 +7,7 @@ from threading import Barrier
 
 from django.db import connections
 
+from celery_idem.model.housekeeping import TURN
 from celery_idem.model.rows import Index, Phase
 from celery_idem.runtime.slices import claim, run_claimed
 
@@ -21,7 +22,7 @@ def counted(store, delay=0.0):
     trips = []
 
     def request(real, *args):
-        trips.append(real)
+        trips.extend([real] * (args != ([TURN],)))  # The clock reads that row every few seconds.
         time.sleep(delay / 2)
         reply = real(*args)
         time.sleep(delay / 2)

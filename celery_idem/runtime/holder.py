@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from functools import partial
+from math import inf
 from time import monotonic
 from typing import NamedTuple
 
@@ -23,7 +24,8 @@ from .engine import Done
 from .execution import Execution
 from .waker import SLICE
 
-STAY = 10  # A pass runs steps for this many times as long as its replay took.
+STAY = 10  # A pass runs steps for this many times as long as a new pass would take to get back to where it began.
+TRIPS = 3  # What a new pass needs besides its replay: a message, a claim and a read.
 
 
 class Host(NamedTuple):
@@ -41,7 +43,7 @@ class Holder:
         self._execution, self._engine, self._then, self._host = execution, execution.engine, then, host
         self._token = execution.job.token
         self._context = copy_context()  # A step must not see what the workflow's code has set, such as a language.
-        self._began, self._deadline = monotonic(), 0.0
+        self._began, self._deadline = monotonic(), inf
         # What the latest try of a commit has come to.
         self._parts: list[Part] | None = None
         self._step: Task | None = None
@@ -69,10 +71,11 @@ class Holder:
             elif recorded and not self._take_back(tx, recorded, slots) and not self._take_step(tx, slots):
                 self._hand_over(tx)
 
-        if not self._deadline and self._host:
-            stay = max(SLICE, STAY * (monotonic() - self._began))
-            self._deadline = self._began + min(stay, self._host.longest)
+        asked = monotonic()
         done = self._engine.patiently(partial(self._engine.transact, decide, [claimed], last=last))
+        if self._deadline == inf and self._host:
+            new_pass = asked - self._began + TRIPS * (monotonic() - asked)
+            self._deadline = self._began + max(SLICE, STAY * new_pass)
         self._note(done)
         return self._run_step(self._step, slots) if self._step else self._parts
 
@@ -100,7 +103,7 @@ class Holder:
 
     def _take_step(self, tx: Transaction, slots: Sequence[str]) -> bool:
         # Inside an `except` block, the step would take the workflow's error for the cause of its own.
-        if not self._host or monotonic() >= self._deadline or sys.exc_info()[0]:
+        if not self._host or sys.exc_info()[0] or monotonic() >= min(self._deadline, self._began + self._host.longest):
             return False
         for job in tx.written():
             awaited = type(job) is Task and any(i.flow == self.flow.id and i.slot in slots for i in job.interests)

@@ -68,6 +68,14 @@ class Pass(Execution):
         self._thread = get_ident()
         self._suspended, self._swallowed, self._skips = False, 0, 0
 
+    def traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        try:
+            return super().traced(args, kwargs)
+        except Ignore:
+            if not self._suspended:
+                raise
+        raise Ignore  # Celery formats each frame of it twice, which for the first one took longer than the pass.
+
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Outcome]:
         flow, tracing = self._holder.flow, sys.gettrace()
         if flow.size:
@@ -96,6 +104,8 @@ class Pass(Execution):
         return returned
 
     def _judge(self, error: BaseException) -> Outcome:
+        if self._suspended:
+            return Outcome(Phase.PARKED)
         if isinstance(error, Revoked):
             return Outcome(Phase.CANCELLED, error=lifecycle.revocation(self.job))
         if error is self._fault and isinstance(error, _PASSING):

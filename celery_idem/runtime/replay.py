@@ -14,12 +14,12 @@ from ..errors import BadArguments, Cancelled, FlowError, InProgress, StoreUnavai
 from ..machine import lifecycle
 from ..machine.attempts import Outcome
 from ..machine.members import error_of
-from ..machine.progress import Ending, Progress, Send, finish
+from ..machine.progress import Progress, Send, finish
 from ..machine.transaction import Transaction
 from ..model import codec
 from ..model.interests import Member
 from ..model.retry import jitter
-from ..model.rows import FAILURE, REVOKED, SECOND, SUCCESS, Phase
+from ..model.rows import REVOKED, SECOND, SUCCESS, Phase
 from ..model.runs import Mode, Record
 from ..model.specs import JobSpec
 from ..model.stored import encode
@@ -30,6 +30,7 @@ from .current import Calls, note_sender
 from .engine import Engine, local_jobs
 from .execution import Execution
 from .guards import Suspended
+from .handling import Errors, is_open_failure
 from .holder import Holder, Host
 from .journal import Journal, read_parts
 
@@ -59,10 +60,7 @@ class Pass(Execution):
         self._asked = asking.Asked(job)
         self._slots: dict[str, str] = {}  # For the ids of the jobs that it has started.
         self._again: set[str] = set()  # The failed steps that it has been asked to send again.
-        self._seen: list[tuple[str, Member | Call]] = []  # Errors that it has raised since the function's last call.
-        self._raised: list[tuple[BaseException, str]] = []  # Every step's error, and the step's slot.
-        self._escaped: BaseException | None = None
-        self._handled, self._handler = "", None  # type: str, int | None
+        self._errors = Errors()
         self._must_cancel = job.interrupted is not None
         self._fault: Exception | None = None  # A guard's error. It fails the workflow even if the function catches it.
         self._thread = get_ident()
@@ -81,13 +79,13 @@ class Pass(Execution):
         if flow.size:
             self._journal = Journal(flow, self.engine.patiently(partial(read_parts, self.engine.store, flow)))
         if flow.mode in (Mode.RESUMED, Mode.RETRIED):
-            self._again = {slot for slot, step in self._journal.entries.items() if _is_open_failure(step)}
+            self._again = {slot for slot, step in self._journal.entries.items() if is_open_failure(step)}
         guards.guard_plain_sends(self.engine.app)
         try:
             with self.engine.transactions.on_write(guards.refuse_write), guards.setting(self):
                 returned = super()._call(args, kwargs)
         except (Exception, Suspended) as error:
-            self._escaped = error
+            self._errors.escaped = error
             is_revocation = isinstance(error, Cancelled) and flow.interrupted is not None and not self._must_cancel
             if not (self._suspended or self._fault or is_revocation):
                 raise
@@ -117,17 +115,7 @@ class Pass(Execution):
             super().record(outcome)
 
     def _finish(self, tx: Transaction, outcome: Outcome) -> bool:
-        positions, entries = self._journal.positions, self._journal.entries
-        seen = [(slot, positions[slot], step) for slot, step in self._seen if isinstance(step, Member)]
-        seen = [each for each in seen if _is_open_failure(entries[each[0]])]
-        # A rewind goes to the step whose error has ended the workflow, or else to the last one that was handled.
-        causes = list(map(id, _causes(self._escaped)))
-        handled = [slot for error, slot in self._raised if id(error) in causes and not _is_open_failure(entries[slot])]
-        slot = handled[0] if handled else self._handled
-        starts = [positions[slot] + 1] if slot else []
-        handler = min(starts if self._handler is None else [*starts, self._handler], default=None)
-        resumable = bool(seen or self._fault or not self.begun) or any(isinstance(each, Call) for _, each in self._seen)
-        ending = Ending(slot, handler, resumable, seen)
+        ending = self._errors.ending(self._journal, is_fault=bool(self._fault) or not self.begun)
         return finish(tx, self._holder.flow, self._progress, outcome, ending)
 
     # The function's calls.
@@ -197,7 +185,7 @@ class Pass(Execution):
                 try:
                     value = self._apart(slot, function)
                 except Exception as error:  # It is recorded only if the workflow goes on, so a retry calls it again.
-                    self._seen.append((slot, replace(call, error=self.secrets.failure(codec.dump_error(error)))))
+                    self._errors.raised(error, slot, replace(call, error=self.secrets.failure(codec.dump_error(error))))
                     raise
                 with self._guarding():
                     text = codec.dumps(value, self.config.result_serializer, f"What {self.job} remembers of {name}")
@@ -229,7 +217,7 @@ class Pass(Execution):
         try:
             self._act_on_errors()
             if self._holder.flow.interrupted is not None and not self._must_cancel:
-                self._handler = self._holder.flow.interrupted
+                self._errors.handler = self._holder.flow.interrupted
             yield
         finally:
             guards.replaying.reset(reset)
@@ -246,17 +234,13 @@ class Pass(Execution):
         raise error
 
     def _act_on_errors(self) -> None:
-        """The function goes on after these errors, which makes them final."""
-        journal, seen, self._seen = self._journal, self._seen, []
-        for slot, entry in seen:
+        for slot, entry in self._errors.handle(self._journal):
             if isinstance(entry, Call):
                 self._add(slot, entry)
                 continue
-            self._handled = slot
             self._asked.failed(slot)
             if not entry.withdrawn:
-                self._progress.handled.append((slot, journal.positions[slot], entry))
-                journal.entries[slot] = replace(entry, withdrawn=True)
+                self._progress.handled.append((slot, self._journal.positions[slot], entry))
 
     def _cancel_if_revoked(self) -> None:
         if self._must_cancel:
@@ -336,7 +320,7 @@ class Pass(Execution):
         while wait.call not in journal.entries:
             step = journal.entries.get(slot)
             settled = isinstance(step, Member) and is_settled(step) and not sent
-            if isinstance(step, Member) and settled and not (self._must_cancel and _is_open_failure(step)):
+            if isinstance(step, Member) and settled and not (self._must_cancel and is_open_failure(step)):
                 return step
             self._cancel_if_revoked()
             if timeout is not None and not wait.until:
@@ -352,8 +336,7 @@ class Pass(Execution):
                 return self.engine.patiently(partial(self.engine.decode, step.result))
         error = codec.load_error(error_of(step))
         if step.state != REVOKED or self._holder.flow.interrupted is None:  # Otherwise the revocation called it off.
-            self._seen.append((slot, step))
-            self._raised.append((error, slot))
+            self._errors.raised(error, slot, step)
         raise error
 
     def _commit_progress(self, wait: Wait | None = None) -> None:
@@ -372,16 +355,5 @@ class Pass(Execution):
         self._progress = Progress(journal.size, journal.inserted)
 
 
-def _is_open_failure(entry: Member | Call) -> bool:
-    return isinstance(entry, Member) and entry.state in (FAILURE, REVOKED) and not entry.withdrawn
-
-
 def _is_done(entry: Member | Call | None) -> bool:
     return isinstance(entry, Call) and entry.done
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(100):
-        if error:
-            yield error
-            error = error.__cause__ or error.__context__

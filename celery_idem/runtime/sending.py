@@ -75,7 +75,9 @@ def send(engine: Engine, specs: Sequence[JobSpec], here: bool = False) -> list[R
     if here or not in_transaction:
         try:
             with eagerly(engine, here) as eager:
-                receipts = engine.transact(decide, wait=here).value
+                # In the outbox, a call to an ordered line could be overtaken by this sender's next one.
+                wait = here or any(limit.ordered for spec in specs for limit in spec.limits)
+                receipts = engine.transact(decide, wait=wait).value
                 if eager:
                     run_here([receipt.id for receipt in receipts])
         except (KeyConflict, DamagedRecord, StoreRefused):

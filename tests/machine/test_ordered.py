@@ -3,12 +3,13 @@
 import pytest
 
 from celery_idem import Batch, ConfigError, Limit, RetryPolicy, chain, idempotent_task, step, workflow
+from celery_idem.errors import StoreBusy
 from celery_idem.model.limiters import LIMITERS
 from celery_idem.ops.details import why
 from celery_idem.ops.overview import Overview
 
-from ..support.crowd import counted, lanes, work
-from ..support.faults import DAY, assert_empties
+from ..support.crowd import counted, lanes, together, work
+from ..support.faults import DAY, assert_empties, intercepted
 
 LINE = Limit(ordered=True, per="customer", name="ledger")
 applied, failures, during = [], {}, {}
@@ -30,6 +31,11 @@ def body(customer, event):
 
 apply = idempotent_task(name="ordered.apply", limit=LINE, retry=RetryPolicy(attempts=2, wait=60))(body)
 once = idempotent_task(name="ordered.once", limit=LINE, retry=RetryPolicy(attempts=1))(body)
+
+
+@idempotent_task(limit=Limit(ordered=True, per="customer"), atomic=True)
+def booked(customer, event):
+    applied.append(event)
 
 
 @idempotent_task(limit=LINE, ttl=0, key="customer", retry=RetryPolicy(attempts=1))
@@ -182,6 +188,29 @@ def test_a_customer_with_a_long_line_is_one_job_ahead_of_others_and_costs_them_n
         apply.delay("quiet", "quiet")
         work(local, *lanes(local))
     assert (applied, len(trips) <= 9) == ([0, "quiet", 1], True)
+
+
+@pytest.mark.stores("postgres")
+def test_a_sender_that_meets_a_lock_is_not_overtaken_by_its_own_next_call(local):
+    locks = [StoreBusy("The limiter is locked")]
+
+    def locked_once(real, change):
+        if locks:
+            raise locks.pop()
+        return real(change)
+
+    with intercepted(local.engine.store, "commit", locked_once):
+        first = apply.delay("a", 1)
+    assert local.engine.read(first.id)
+
+
+@pytest.mark.stores("postgres", "mariadb", "sqlite")
+def test_atomic_jobs_hand_their_lines_on_in_their_own_transactions(local):
+    booked.delay_many((n % 3, n) for n in range(18))
+    [lane] = lanes(local)
+    together(4, lambda _: work(local, lane))
+    local.drain()
+    assert [[n for n in applied if n % 3 == line] for line in range(3)] == [list(range(at, 18, 3)) for at in range(3)]
 
 
 @pytest.mark.stores("memory")

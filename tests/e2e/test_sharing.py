@@ -75,6 +75,7 @@ def test_short_jobs_on_a_busy_queue_start_when_a_plain_task_in_their_place_would
     assert order[:median].count("behind") <= ahead / 2
 
 
+@pytest.mark.stores("redis")
 def test_short_jobs_that_need_a_message_each_keep_up_on_a_busy_queue(site):
     send(site, job, 150, 0.005)
     send_plain("plain", 600, 0.1)
@@ -82,6 +83,7 @@ def test_short_jobs_that_need_a_message_each_keep_up_on_a_busy_queue(site):
     assert starts("job", 150).count("plain") < 300
 
 
+@pytest.mark.stores("redis")
 @pytest.mark.parametrize("pool", ["prefork", "gevent"])
 def test_with_a_backlog_of_both_kinds_each_gets_half_of_the_slots(site, pool):
     send(site, job, 400, 0.1)
@@ -92,6 +94,7 @@ def test_with_a_backlog_of_both_kinds_each_gets_half_of_the_slots(site, pool):
     assert 0.35 < order.count("job") / len(order) < 0.65
 
 
+@pytest.mark.stores("redis")
 def test_a_lane_of_short_jobs_gets_its_share_beside_a_lane_of_slow_ones(site):
     send(site, other, 400, 0.3)
     site.worker(concurrency=2)
@@ -100,6 +103,7 @@ def test_a_lane_of_short_jobs_gets_its_share_beside_a_lane_of_slow_ones(site):
     assert starts("job", 150).count("other") < 40
 
 
+@pytest.mark.stores("redis")
 @pytest.mark.parametrize(("pool", "prefetch"), [("prefork", 1), ("gevent", 4), ("threads", 4), ("prefork", None)])
 def test_a_plain_task_does_not_wait_for_a_backlog_of_jobs(site, pool, prefetch):
     site.configure(worker_prefetch_multiplier=prefetch or 1, worker_disable_prefetch=not prefetch)

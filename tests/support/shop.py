@@ -6,7 +6,7 @@ import signal
 from celery import signals
 
 from celery_idem import RetryPolicy, chain, current_job, group, idempotent_task, step
-from celery_idem.runtime import waker
+from celery_idem.compat.publishing import Publisher
 from celery_idem.runtime.engine import Engine
 
 from . import ledger
@@ -39,7 +39,7 @@ def between_moments(action):
 def make_mortal(**ignored):
     """Put a moment before and after each of this process's commits or messages, as IDEM_TEST_MORTAL says."""
     for name in os.environ.get("IDEM_TEST_MORTAL", "").split():
-        owner = Engine.of().store if name == "commit" else waker
+        owner = Engine.of().store if name == "commit" else Publisher
         setattr(owner, name, between_moments(getattr(owner, name)))
 
 

@@ -25,7 +25,7 @@ class Clock:
         self._offset = 0.0
         self._slow_offset = -inf
         self._expires = 0.0
-        self.ahead = 0  # Tests move time on with this.
+        self.ahead = 0  # The library's own tests set the jobs' time apart from the process's with this.
 
     def now(self) -> int:
         if monotonic() >= self._expires:

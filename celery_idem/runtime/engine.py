@@ -68,12 +68,12 @@ class Done(Generic[T]):
 class Engine:
     in_test = False
 
-    def __init__(self, app: Celery, settings: Settings, store: Store | None = None) -> None:
+    def __init__(self, app: Celery, settings: Settings, store: Store | None = None, clock: Clock | None = None) -> None:
         self.app = app
         self.settings = settings
         self.transactions = _transactions(self)
         self.store = store or (self.transactions.open_store() if settings.store == "django" else open_redis(settings))
-        self.clock = Clock(self.store)
+        self.clock = clock or Clock(self.store)
         self.leases = Leases(self.store, self.clock, settings.lease, self.ask_for_grace)
         self.waker = Waker(app, self.store, self.clock, settings.lease, partial(self.run_due, wait=False))
         self.scopes = scopes_for(settings)

@@ -95,7 +95,7 @@ def test_a_small_refund_is_paid_at_once_and_only_once(client, buy, page):
 
 @pytest.mark.parametrize(("action", "end", "kept"), [("approve", "refunded", 0), ("refuse", "was refused", 19000)])
 def test_a_large_refund_waits_for_the_first_decision_in_the_admin(
-    idem, client, admin_client, django_user_model, buy, page, action, end, kept
+    idem, client, admin_client, admin_user, django_user_model, buy, page, action, end, kept
 ):
     def decide(who, action):
         who.post("/admin/shop/order/", {"action": f"{action}_refunds", "_selected_action": order.pk})
@@ -110,6 +110,7 @@ def test_a_large_refund_waits_for_the_first_decision_in_the_admin(
     client.force_login(viewer)
     decide(client, "approve")
     idem.advance(30 * DAY)
+    admin_client.force_login(admin_user)  # The session has expired meanwhile.
     assert "waits for approval" in page(order)
     assert Order.objects.get().refund == "pending"
     decide(admin_client, action), decide(admin_client, "approve")

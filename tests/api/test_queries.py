@@ -50,7 +50,7 @@ def test_each_filter_selects_its_jobs_latest_first(local):
         ({"error": "ValueError"}, [old]),
         ({"error": "ValueError", "task": charge}, []),
         ({"state": "FAILURE", "since": timedelta(minutes=5)}, [declined]),
-        ({"state": "FAILURE", "since": datetime.now(timezone.utc) + timedelta(minutes=30)}, [declined]),
+        ({"state": "FAILURE", "since": datetime.now(timezone.utc) - timedelta(minutes=30)}, [declined]),
         ({"state": "FAILURE", "since": datetime(1900, 1, 1, tzinfo=timezone.utc)}, [declined, old]),
         ({"since": datetime(9000, 1, 1, tzinfo=timezone.utc)}, []),
     ]:

@@ -33,6 +33,8 @@ def test_a_pages_examples_run_from_top_to_bottom(page, local, monkeypatch):
     monkeypatch.setitem(sys.modules, module.__name__, module)
     for number, code in enumerate(examples(page), 1):
         exec(compile(code, f"{page.name}, example {number}", "exec"), vars(module))
+        for name in re.findall(r"^def (test_\w+)\(idem\)", code, re.MULTILINE):
+            getattr(module, name)(local)
 
 
 def test_the_reference_has_every_public_name_and_setting():

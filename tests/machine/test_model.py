@@ -61,7 +61,7 @@ class Driver(RuleBasedStateMachine):
         left = [Write(job.id, job.version, "", 0, "", "") for job in records(self.store).values()]
         if left:
             self.store.commit(Change(nonce(), left, drops=[job.id for job in records(self.store).values()]))
-        self.engine.clock.ahead = 0
+        self.engine.clock.reset()
         self.claims = []
 
     def spec(self, task, value=1):

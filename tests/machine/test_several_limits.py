@@ -8,7 +8,6 @@ import pytest
 from celery_idem import BadArguments, ConfigError, Limit, idempotent_task
 from celery_idem.model.limiters import LIMITERS
 from celery_idem.model.rows import SECOND
-from celery_idem.runtime import clock
 from celery_idem.runtime.limits import tune_limiters
 from celery_idem.runtime.sweeper import sweep
 
@@ -140,7 +139,7 @@ def test_no_period_admits_more_than_the_rate_and_a_backlog_gets_nine_tenths(loca
     """Time is simulated. A job reaches a worker 10 to 40 ms after its place; in an outage none does."""
     limit(local, Limit(rate=f"{rate}/{'s' if period == 1 else 'm'}"))
     began, draw, store = local.engine.clock.now(), random.Random(rate), local.engine.store
-    monkeypatch.setattr(clock.Clock, "now", lambda self: began + round(now[0] * SECOND))
+    monkeypatch.setattr(local.engine.clock, "now", lambda: began + round(now[0] * SECOND))
     now[0], count, arrivals = 0, max(20, 3 * rate), []
     call.delay_many(("a", n) for n in range(count))
     while len(starts) < count:

@@ -144,7 +144,7 @@ def test_back_and_submit_charges_only_for_a_different_purchase(shop, page, email
 
     page.add_init_script("""addEventListener("pageshow", ({persisted}) => setTimeout(() => {
         const form = document.forms[0];
-        if (!form || !("change" in sessionStorage)) return;
+        if (!form?.quantity || !("change" in sessionStorage)) return;
         sessionStorage.kept = persisted;
         form.quantity.value = sessionStorage.change || form.quantity.value;
         form.requestSubmit();

@@ -118,7 +118,7 @@ class Checkpoints:
         if self.engine.in_test:  # Only this thread sees the test's database, and a test must not have to wait.
             if not self.engine.transactions.is_open():
                 self.write()
-        elif not (self._watched or self._ended):
+        elif not (self._watched or self.is_over):
             self._watched = True
             _reporter.add(self)
 
@@ -133,13 +133,18 @@ class Checkpoints:
         return self._done, self._total, self._info
 
     @property
+    def is_over(self) -> bool:
+        """A hook such as `on_success` may call `update_state()` too, where no end of a body follows."""
+        return self._ended or self._run.done is not None
+
+    @property
     def has_news(self) -> bool:
         return self._values() != self._saved
 
     def write(self) -> None:
         def decide(tx: Transaction) -> None:
             # The attempt may have ended meanwhile, and the next be running under the same token.
-            if isinstance(job := attempts.holding(tx, self._claimed), Task) and not self._ended:
+            if isinstance(job := attempts.holding(tx, self._claimed), Task) and not self.is_over:
                 self.put_progress(tx, job)
 
         news, self.written_at = self._values(), time.monotonic()
@@ -195,7 +200,6 @@ class Checkpoints:
     def end(self) -> None:
         """The body has ended. If it was told to stop, it has not done its work, even if it caught that and returned."""
         self._ended = True
-        _reporter.discard(self)
         error = sys.exc_info()[1]
         if self._stop and not isinstance(error, SystemExit | KeyboardInterrupt):
             if self._stop is HandBack:
@@ -234,13 +238,10 @@ class Reporter(Background):
             if self._idle:
                 self.nudge()
 
-    def discard(self, attempt: Checkpoints) -> None:
-        with self._lock:
-            self._attempts.discard(attempt)
-
     def work(self) -> float | None:
         by_engine: defaultdict[Engine, list[Checkpoints]] = defaultdict(list)
         with self._lock:
+            self._attempts = {attempt for attempt in self._attempts if not attempt.is_over}
             for attempt in sorted(self._attempts, key=lambda attempt: attempt.written_at):
                 by_engine[attempt.engine].append(attempt)
             was_idle, self._idle = self._idle, not by_engine

@@ -3,7 +3,7 @@
 from decimal import Decimal
 
 import pytest
-from celery import signals
+from celery import Task, signals
 from django.db import transaction
 
 from celery_idem import PER_CALL, BadArguments, Batch, Cancelled, RetryPolicy, current_job, idempotent_task, workflow
@@ -212,3 +212,22 @@ def test_update_state_shows_in_info_while_the_job_runs(local, task):
     job = task(export, bind=True).delay()
     local.drain()
     assert (ledger.values("info"), job.info) == ([{"step": 1}, "x" * 3000, "y" * 3000, None], "done")
+
+
+@pytest.mark.stores("redis")
+def test_an_attempt_that_reports_from_its_hooks_is_not_watched_for_ever(site):
+    class Reporting(Task):
+        def before_start(self, task_id, args, kwargs):
+            self.update_state(meta="starting")
+            if args[0]:
+                raise ValueError
+
+        def on_success(self, *args):
+            self.update_state(meta="done")
+
+    @idempotent_task(shared=False, base=Reporting, name=f"export-{site.name}", retry=TWICE)
+    def export(fails):
+        pass
+
+    assert [export.apply([fails]).state for fails in (False, True)] == ["SUCCESS", "FAILURE"]
+    ledger.until(lambda: not checkpoints._reporter._attempts)

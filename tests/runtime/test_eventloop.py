@@ -6,11 +6,14 @@ import signal
 import sys
 import threading
 
+import anyio.to_thread
 import pytest
 import redis.asyncio
 from asgiref.sync import sync_to_async
 from celery import current_task
 from celery.exceptions import SoftTimeLimitExceeded, TimeoutError
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 
 from celery_idem import PER_CALL, RetryPolicy, chain, idempotent_task
 
@@ -197,3 +200,10 @@ def test_bodies_run_side_by_side_in_a_pool_and_may_not_block_it(site, pool):
     assert (waits.delay("aget").get(60), is_in_loop.delay().get(60)) == (loop_id.delay().get(60), False)
     with pytest.raises(RuntimeError, match="aget"):
         waits.delay("get").get(60)
+
+
+def test_a_test_can_run_jobs_on_the_loop_of_fastapis_client(local):
+    job = loop_id.delay()
+    with TestClient(FastAPI()) as client:
+        client.portal.call(anyio.to_thread.run_sync, local.drain)
+        assert job.result == id(client.portal.call(asyncio.get_running_loop))

@@ -8,6 +8,7 @@ nav:
   - How to:
       - howto/keys.md
       - howto/retries.md
+      - howto/scheduling.md
       - howto/flows.md
       - howto/undo.md
       - howto/batches.md

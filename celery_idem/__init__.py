@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .api.flows import group as group
     from .api.flows import step as step
     from .api.job import Job as Job
-    from .api.job import get_job as get_job
+    from .api.lookup import get_job as get_job
     from .api.queries import find_jobs as find_jobs
     from .api.workflow import remember as remember
     from .api.workflow import sleep as sleep
@@ -47,7 +47,8 @@ else:
         "api.batch": "Batch",
         "api.flows": "chain chord group step",
         "api.events": "Event",
-        "api.job": "Job get_job",
+        "api.job": "Job",
+        "api.lookup": "get_job",
         "model.keys": "PER_CALL",
         "model.limits": "Limit",
         "api.queries": "find_jobs",

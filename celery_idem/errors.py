@@ -74,7 +74,7 @@ class Snooze(IdemError):
 
     def __init__(self, seconds: float | timedelta) -> None:
         super().__init__(seconds)
-        self.seconds = to_seconds(seconds, "Snooze")
+        self.seconds = to_wait(seconds, "Snooze")
 
 
 def to_seconds(value: object, name: str, least: float = 0) -> float:
@@ -84,3 +84,9 @@ def to_seconds(value: object, name: str, least: float = 0) -> float:
     if isinstance(number, bool) or not isinstance(number, int | float) or not least <= number <= 50 * 365 * 86400:
         raise ConfigError(f"{name} must be seconds or a timedelta, from {least} s to 50 years, not {value!r}")
     return number
+
+
+def to_wait(value: object, name: str) -> float:
+    """The same for a wait that was computed, as from a deadline. One that comes out negative means now."""
+    number = value.total_seconds() if isinstance(value, timedelta) else value
+    return to_seconds(max(number, 0) if isinstance(number, int | float) else number, name)

@@ -22,9 +22,10 @@ from ..runtime.direct import lease
 from ..runtime.eager import eagerly
 from ..runtime.engine import Engine
 from ..runtime.guards import replaying
+from ..runtime.outbox import Entry, defer
 from ..runtime.recovery import reclaim_for_caller
 from ..runtime.replay import Pass
-from ..runtime.sending import Entry, chunks, defer
+from ..runtime.sending import chunks
 from .flows import Compiler, Flow, app_of
 from .job import Job
 

@@ -65,7 +65,8 @@ class Event:
             raise TypeError(f"{plain[0]} subscribes to {self.name}, so it must be an @idempotent_task")
         compiler = Compiler(engine, numbering())
         specs = [compiler.spec(task.si(*args, **kwargs), **self._options) for task in tasks.values()]
-        receipts = send(engine, [*specs, *publications.specs(engine, self.name, self._options, args, kwargs)])
+        kept = publications.specs(engine, self.name, self._options, args, kwargs)
+        receipts = send(engine, [*specs, *kept], bulk=True)
         return [Job.of(engine, spec, receipt) for spec, receipt in zip(specs, receipts, strict=False)]
 
     def wait(self, value: Any, timeout: float | timedelta | None = None) -> dict[str, Any] | None:

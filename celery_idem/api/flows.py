@@ -173,8 +173,8 @@ def _same_scope(spec: JobSpec) -> dict[str, Any]:
 class Compiler:
     """With `repeatable`, a flow with a `ttl=0` step is numbered like a PER_CALL call, instead of being new."""
 
-    def __init__(self, engine: Engine, number: Numbering, repeatable: bool = False) -> None:
-        self._engine, self._number = engine, number
+    def __init__(self, engine: Engine, number: Numbering, repeatable: bool = False, announces: bool = True) -> None:
+        self._engine, self._number, self._announces = engine, number, announces
         self._anew = number if repeatable or replaying.get() else always_new
 
     def spec(self, node: Any, given: Given = NOTHING, **options: Any) -> JobSpec:
@@ -224,7 +224,8 @@ class Compiler:
         args, kwargs = (*given.args, *sig["args"]), {**sig["kwargs"], **given.kwargs}
         options = {**options, **sig["options"]}
         spec = config.spec(args, kwargs, options, self._number, given.result)
-        add_headers(self._engine.app, spec, args, kwargs, options)
+        if self._announces:
+            add_headers(self._engine.app, spec, args, kwargs, options)
         return spec
 
     def _flow(self, flow: Flow, given: Given, options: Mapping[str, Any], depth: int) -> JobSpec:
@@ -236,7 +237,7 @@ class Compiler:
         if chosen:
             # The same key must give the same steps, or sending it again would be a conflict.
             key = chosen_key(options["idempotency_key"], "a flow")
-            compiler = Compiler(self._engine, Calls(key), repeatable=True)
+            compiler = Compiler(self._engine, Calls(key), repeatable=True, announces=self._announces)
         steps = tuple(
             compiler._step(node, RESULT if position and flow.kind is Kind.CHAIN else given, each, depth)
             if flow.kind is Kind.CHAIN

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from copy import copy
 from datetime import datetime, timedelta, timezone
 from functools import cached_property, partial
@@ -15,14 +14,14 @@ from celery import Celery
 from celery.exceptions import ImproperlyConfigured, TimeoutError
 from celery.result import assert_will_not_block
 
-from ..errors import JobNotFound
-from ..machine import actions, single
+from ..errors import BadArguments, JobNotFound
+from ..machine import single
+from ..machine.actions import Action
+from ..machine.lookup import find
 from ..machine.members import error_of
-from ..machine.transaction import Transaction, list_parts
+from ..machine.transaction import list_parts
 from ..model import codec
-from ..model.housekeeping import Alias
 from ..model.interests import Member, load_member
-from ..model.keys import message_key
 from ..model.records import load_run
 from ..model.rows import (
     ENDED,
@@ -39,9 +38,10 @@ from ..model.rows import (
     Phase,
     check_state,
 )
-from ..model.runs import Batch, BatchStatus, Flow, Group, Record, Relay, Run, Task
+from ..model.runs import Batch, BatchStatus, Flow, Group, Relay, Run, Task
 from ..model.specs import JobSpec, Kind
-from ..runtime.eager import eagerly
+from ..runtime.acting import act
+from ..runtime.calls import set_timing
 from ..runtime.engine import Engine
 from ..runtime.eventloop import off_loop, refuse_to_block
 from ..runtime.guards import replaying
@@ -316,32 +316,36 @@ class Job(CeleryResult, Generic[R]):
 
         `rewind` is for a workflow that has handled a step's error: whether to run that step again.
         """
-        return self._act(partial(actions.retry, rewind=rewind))
+        return self._act("retry", rewind=rewind)
 
-    def revoke(self, terminate: bool = False, signal: str | None = None, **ignored: Any) -> bool:
-        """Cancel the job. A body that has begun runs to its end, unless `terminate` kills its process."""
-        changed = self._act(actions.revoke)
+    def revoke(self, terminate: bool = False, signal: str | None = None, *, free: bool = False, **ignored: Any) -> bool:
+        """Cancel the job. A body that has begun runs to its end, unless `terminate` kills its process.
+
+        Its key stays closed for its `ttl`. With `free`, the next call runs.
+        """
+        changed = self._act("revoke", free=free)
         if terminate:
-            self._engine.app.control.revoke(self._subject(self._read()).id, terminate=True, signal=signal)
+            kill = partial(self.app.control.revoke, self._subject(self._read()).id, terminate=True, signal=signal)
+            self._engine.transactions.after_commit(kill)
         return changed
+
+    def reschedule(self, *, eta: datetime | None = None, countdown: float | timedelta | None = None) -> bool:
+        """Move a waiting job to this time, or to this long from now."""
+        if (eta is None) == (countdown is None):
+            raise BadArguments("reschedule() takes either eta= or countdown=")
+        set_timing(when := JobSpec(), {"eta": eta, "countdown": countdown}, self.app)
+        return self._act("reschedule", when=when)
 
     def resolve(self, result: Any = None) -> bool:
         """Declare the job done, with this result. Flows that wait for it go on."""
-        text = codec.dumps(result, self._engine.app.conf.result_serializer, "The result")
-        return self._act(lambda tx, job: actions.resolve(tx, job, text))
+        return self._act("resolve", result=codec.dumps(result, self.app.conf.result_serializer, "The result"))
 
     def forget(self) -> bool:
         """Delete the job, so that its key can run again. Raises InProgress while it runs."""
-        return self._act(actions.forget)
+        return self._act("forget")
 
-    def _act(self, action: Callable[[Transaction, Run], bool]) -> bool:
-        def decide(tx: Transaction) -> bool:
-            if not (job := find(tx, self._id)):
-                raise JobNotFound(f"There is no job {self.id}, or the transaction that sends it is still open")
-            return action(tx, job)
-
-        with eagerly(self._engine):
-            return self._engine.transact(decide).value
+    def _act(self, name: str, **details: Any) -> bool:
+        return act(self._engine, Action(name=name, run=self._id, **details))
 
 
 class _Member(Job[Any]):
@@ -385,20 +389,6 @@ def _unsent(spec: JobSpec) -> Run:
 
 def _moment(time: int) -> datetime | None:
     return datetime.fromtimestamp(time / SECOND, timezone.utc) if time else None
-
-
-def find(tx: Transaction, id: str) -> Run | None:
-    """The run behind an id: its own, one that was handed out in a transaction, or that of a Celery message."""
-    record, keys = None, [message_key(id)]
-    with suppress(ValueError):
-        record = tx.get(str(UUID(id)), Record)
-        keys.append(UUID(id).hex)  # Format 1 handed out keys as ids, also for calls that were still in the outbox.
-    if isinstance(record, Alias):
-        record = tx.get(record.run, Run)
-    if not record:
-        tx.load_holders(keys)
-        record = next(filter(None, map(tx.holder, keys)), None)
-    return record if isinstance(record, Run) and record.phase in STATES else None
 
 
 def get_job(id: str | UUID, app: Celery | None = None, *, scope: str | EllipsisType | None = ...) -> Job[Any]:

@@ -17,12 +17,14 @@ from celery.utils.functional import chunks
 
 from ..errors import DamagedRecord, FlowError, InProgress, ResultUnavailable, Superseded, to_seconds
 from ..machine import actions
+from ..machine.actions import Action
 from ..machine.interests import is_orphan
 from ..machine.transaction import Transaction
 from ..model.codec import OTHER_FORMAT, REFERENCE
 from ..model.records import load_run
 from ..model.rows import ENDED, NEVER, SECOND, STATES, Index, Lane, Phase, check_state
 from ..model.runs import Run, Task
+from ..runtime.acting import defer_actions
 from ..runtime.eager import eagerly
 from ..runtime.engine import Engine
 from .job import Job
@@ -120,14 +122,35 @@ class Selection:
 
     def retry(self) -> int:
         """Retry them all, except those with OutcomeUnknown or whose flow is gone. Returns how many it changed."""
-        return sum(changed for changed, _ in self.steps(ACTIONS["retry"]))
+        return self._act("retry")
 
     def revoke(self) -> int:
-        return sum(changed for changed, _ in self.steps(ACTIONS["revoke"]))
+        return self._act("revoke")
 
     def forget(self) -> int:
         """Forget all that are not running."""
-        return sum(changed for changed, _ in self.steps(ACTIONS["forget"]))
+        return self._act("forget")
+
+    def _act(self, name: str) -> int:
+        if not self.engine.transactions.is_open():
+            return sum(changed for changed, _ in self.steps(ACTIONS[name]))
+        changed = 0
+        for page in chunks(filter(self.where, self.scan()), PAGE):
+            chosen = self.engine.preview(partial(self._changed_by, ACTIONS[name], page[::-1]))
+            defer_actions(self.engine, [Action(name=name, run=job.id, key=job.key, index=job.index) for job in chosen])
+            changed += len(chosen)
+        return changed
+
+    def _changed_by(
+        self, action: Callable[[Transaction, Run], bool], jobs: Sequence[Run], tx: Transaction
+    ) -> list[Run]:
+        changed = []
+        tx.load(job.id for job in jobs)
+        for listed in jobs:
+            if (job := tx.get(listed.id, Run)) and self._matches(Index.parse(job.index)):
+                with suppress(FlowError, InProgress, Superseded):
+                    changed += [listed] * action(tx, job)
+        return changed
 
     def steps(
         self, action: Callable[[Transaction, Run], bool], stops: bool = False
@@ -149,18 +172,10 @@ class Selection:
                 return
 
     def _apply(self, action: Callable[[Transaction, Run], bool], page: Sequence[Run]) -> int:
-        def decide(tx: Transaction) -> int:
-            changed = 0
-            for id in ids:
-                if (job := tx.get(id, Run)) and self._matches(Index.parse(job.index)):
-                    with suppress(FlowError, InProgress, Superseded):
-                        changed += action(tx, job)
-            return changed
-
         # Oldest first, so that jobs keep their order within a page.
-        ids = [record.id for record in filter(self.where, reversed(page))]
+        jobs = list(filter(self.where, reversed(page)))
         with eagerly(self.engine):
-            return self.engine.transact(decide, page).value
+            return len(self.engine.transact(partial(self._changed_by, action, jobs), page).value)
 
 
 def cursor(record: Run) -> Cursor:

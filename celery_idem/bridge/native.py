@@ -17,10 +17,11 @@ from celery.utils.functional import maybe_list
 from msgspec.structs import replace as replace_fields
 
 from ..api.flows import Compiler, Flow, NotIdempotent
-from ..api.job import Job, find
+from ..api.job import Job
 from ..compat import internals
 from ..errors import BadArguments, IdemError, StoreRefused, StoreUnavailable
 from ..machine import lifecycle, values
+from ..machine.lookup import find
 from ..machine.transaction import Transaction
 from ..model import codec
 from ..model.headers import ALIAS, PROPERTIES
@@ -28,7 +29,7 @@ from ..model.housekeeping import RevokedId
 from ..model.keys import PER_CALL, as_id, digest, message_key, scoped
 from ..model.rows import SECOND, Lane, Phase
 from ..model.runs import Replaced
-from ..model.specs import DEFAULT_TTL, Failure, JobSpec, Kind
+from ..model.specs import DEFAULT_TTL, Failure, JobSpec, Kind, Sender
 from ..runtime.calls import TICK, Numbering, TaskConfig, add_headers, always_new, is_watched, lineage, properties_of
 from ..runtime.current import Calls, numbering, running
 from ..runtime.engine import Engine
@@ -108,6 +109,8 @@ def adopt(
     if passed_on and engine.transact(lambda tx: tx.peek(digest("revoked", id), RevokedId)).value:
         spec = replace_fields(spec, key=this_send, unscoped="", expires_in=None, expires_at=1, delay=0, at=0)
 
+    if not any(options.get(key) for key in ("parent_id", "chain", "chord", "group_id")):
+        spec.sender = Sender.BULK  # It is no step of a canvas, so it may move its job.
     lane, call = Lane.parse(spec.lane), scoped(digest(message, spec.args), spec.scope)
     routing = {key: value for key, value in lane.options.items() if "time_limit" not in key}
     relay = JobSpec(key=message_key(id), kind=Kind.RELAY, steps=(spec,), ttl=spec.ttl, fingerprint=call + this_send)

@@ -40,6 +40,8 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
     name: str
     key: KeyOption = None
     ttl: float | timedelta | None = DEFAULT_TTL
+    debounce: float | timedelta | None = None
+    max_delay: float | timedelta | None = None
     atomic = False
     on_crash: Literal["retry", "fail"] = "retry"
     limit: Limit | Sequence[Limit] | None = None
@@ -193,7 +195,7 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
             raise TypeError(f"{self.name}.delay_many does not take {unusable[0]}=. Add chains to a Batch instead.")
         engine = Engine.of(self.app)
         specs = (self.__spec(engine, args, {}, options) for args in calls)
-        return sum(not receipt.merged for chunk in chunks(specs) for receipt in send(engine, chunk))
+        return sum(not receipt.merged for chunk in chunks(specs) for receipt in send(engine, chunk, bulk=True))
 
     def retry(
         self,

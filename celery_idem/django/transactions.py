@@ -21,7 +21,7 @@ from ..runtime.background import log
 from ..runtime.current import running
 from ..runtime.eager import eagerly, propagate
 from ..runtime.engine import Engine, joined
-from ..runtime.sending import Delivery
+from ..runtime.outbox import Delivery
 from ..runtime.transactions import T, Transactions
 from ..stores import Store
 from ..stores.format1 import UNCONVERTED, OldOutbox
@@ -114,6 +114,11 @@ class DjangoTransactions(Transactions):
                 self._sent.awaited[alias].append(name)
             on_commit(connection, partial(self._committed, alias))
         return partial(outbox.has, name)
+
+    def deferred(self) -> list[str]:
+        fresh = [(self._outbox(alias), self._sent.fresh[alias]) for alias in self._open_aliases()]
+        pages = (outbox.named(names[at : at + PAGE]) for outbox, names in fresh for at in range(0, len(names), PAGE))
+        return [entry for page in pages for _, entry in page]
 
     def _committed(self, alias: str) -> None:
         if not (names := self._sent.fresh.pop(alias, None)):

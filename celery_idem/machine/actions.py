@@ -1,15 +1,75 @@
 """What a person can do to a run. Each returns whether it changed anything, and none frees a running key."""
 
+from contextlib import suppress
+
 from ..errors import Cancelled, FlowError, InProgress, Superseded
 from ..model.housekeeping import Excuse, Pause
 from ..model.interests import UNDO
 from ..model.keys import digest
-from ..model.rows import SECOND, Lane, Phase
+from ..model.rows import SECOND, WAITING, Lane, Phase
 from ..model.runs import Batch, Damaged, Mode, Record, Relay, Run, Task
-from ..model.specs import Failure
-from . import interests, lifecycle, limiter, outcomes, values, workflow
-from .schedule import park, schedule
+from ..model.specs import Failure, JobSpec
+from ..model.stored import Stored
+from . import interests, lifecycle, limiter, members, outcomes, single, submit, values, workflow
+from .lookup import find
+from .schedule import due_time, park, schedule
 from .transaction import Transaction
+
+
+class Action(Stored):
+    """One of the functions below, as it waits in the outbox for its transaction to commit."""
+
+    id: str = ""  # Tells an action that is delivered twice from two actions.
+    name: str = ""
+    run: str = ""
+    key: str = ""  # The run's. What one transaction does to a key happens in order.
+    result: str = ""
+    free: bool = False
+    rewind: bool | None = None
+    when: JobSpec | None = None
+    index: str = ""  # For an action by filter: where the run has to be still.
+
+
+def perform(tx: Transaction, action: Action, run: Run) -> bool:
+    match action.name:
+        case "retry":
+            return retry(tx, run, action.rewind)
+        case "revoke":
+            return revoke(tx, run, action.free)
+        case "resolve":
+            return resolve(tx, run, action.result)
+        case "reschedule":
+            return reschedule(tx, run, due_time(tx, action.when or JobSpec()))
+    return forget(tx, run)
+
+
+def deliver(tx: Transaction, action: Action) -> None:
+    """Perform an action from the outbox, once. A run that is gone by now needs none."""
+    if tx.get(action.id, Record, guess=True) or not (run := find(tx, action.run)):
+        return
+    submit.leave_alias(tx, action.id, run)
+    if not action.index:
+        perform(tx, action, run)
+    elif action.index == run.index:
+        with suppress(FlowError, InProgress, Superseded):
+            perform(tx, action, run)
+
+
+def reschedule(tx: Transaction, run: Run, due: int) -> bool:
+    """Move a waiting run to another time."""
+    _refuse_if_superseded(run)
+    if isinstance(run, Relay):
+        return bool(
+            run.counts.open
+            and (job := tx.get(members.member(tx, run, single.SLOT).run, Run))
+            and reschedule(tx, job, due)
+        )
+    if run.phase not in WAITING and run.phase is not Phase.NEXT:
+        return False
+    if isinstance(run, Task) and run.deadline:
+        run.deadline = due
+    schedule(tx, run, due, Phase.BACKOFF if run.phase is Phase.BACKOFF else Phase.LATER)
+    return True
 
 
 def retry(tx: Transaction, run: Run, rewind: bool | None = None) -> bool:
@@ -44,25 +104,26 @@ def _chains_that_went_back(tx: Transaction, run: Run) -> list[Run]:
     return [flow for flow in back.values() if not any(above.id in back for above in interests.ancestors(tx, flow))]
 
 
-def revoke(tx: Transaction, run: Run) -> bool:
+def revoke(tx: Transaction, run: Run, free: bool = False) -> bool:
     """Stop a run, and the next one that waits for it. A body that has begun runs to its end, but is not tried again."""
-    if run.phase in (Phase.SUCCEEDED, Phase.CANCELLED):
+    frees = free and not (run.frees_key or run.superseded)
+    if run.phase is Phase.SUCCEEDED or (run.phase is Phase.CANCELLED and not frees):
         return False
-    if run.revoked and run.phase is not Phase.FAILED:
+    if run.revoked and run.phase is not Phase.FAILED and not frees:
         if run.phase is Phase.PARKED:  # A member that it had to wait for may be gone by now.
             run.mode = Mode.REVOKE
             park(tx, run)
         return False
-    if isinstance(run, Relay) and run.counts.members and not run.counts.open:
+    if isinstance(run, Relay) and run.counts.members and not (run.counts.open or run.phase is Phase.CANCELLED):
         return False  # Its job has ended, and the canvas has to hear how.
-    _revoke_next(tx, run)
-    lifecycle.revoke(tx, run)
+    _revoke_next(tx, run, free)
+    lifecycle.revoke(tx, run, free)
     return True
 
 
-def _revoke_next(tx: Transaction, run: Run) -> None:
+def _revoke_next(tx: Transaction, run: Run, free: bool) -> None:
     if run.current and (waiting := tx.get(run.next, Run)) and not waiting.ended:
-        lifecycle.revoke(tx, waiting)
+        lifecycle.revoke(tx, waiting, free)
 
 
 def resolve(tx: Transaction, run: Run, result: str) -> bool:
@@ -92,7 +153,7 @@ def forget(tx: Transaction, run: Run) -> bool:
     if isinstance(run, Task) and run.being_undone and (undo := tx.get(run.undo, Run)) and not undo.ended:
         raise InProgress(f"{run} is being undone. Wait until its undo has ended.")
     if not run.ended:
-        _revoke_next(tx, run)
+        _revoke_next(tx, run, free=True)
         lifecycle.cancel(tx, run, Failure.of(Cancelled, f"{run} was forgotten"))
     lifecycle.delete(tx, run)
     return True

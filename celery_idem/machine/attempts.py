@@ -31,6 +31,7 @@ class Outcome(Struct):
     delay: float = 0
     counts: bool = True  # It used an attempt.
     no_effect: bool = False
+    policy: str = ""  # The retry policy that has judged it.
     spec: JobSpec | None = None  # The replacement, or the changed call of `self.retry()`.
     took: int = 0
     worker: str = ""
@@ -97,7 +98,7 @@ def _call_replaced(tx: Transaction, run: Run, token: str) -> Run:
 def refusal(run: Run) -> Exception:
     """Why a direct call cannot run this job."""
     if run.phase is Phase.CANCELLED:
-        return Cancelled(f"{run} was revoked. Retry or forget it to run it again.")
+        return Cancelled(f"{run} was revoked. Retry that job, or revoke it with free=True.")
     if run.unknown:
         return OutcomeUnknown(f"{run} was interrupted and may have had its effect. Resolve or retry it.")
     if run.phase is Phase.FAILED and run.error:
@@ -128,6 +129,8 @@ def finish(tx: Transaction, claimed: Run, outcome: Outcome) -> bool:
     task = run if isinstance(run, Task) else None
     if task and outcome.no_effect:
         task.effect = nonce()
+    if task and outcome.policy and not task.borrowed:
+        task.retries = {**task.retries, outcome.policy: task.retries.get(outcome.policy, 0) + 1}
     gives_up = outcome.phase is Phase.FAILED and not ((task and task.borrowed) or run.revoked)
     if outcome.phase is Phase.SUCCEEDED:
         lifecycle.succeed(tx, run, values.store(tx, run, "result", outcome.result))

@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 
 from ..errors import Cancelled, FlowError
 from ..model.keys import new_id
-from ..model.rows import FOREVER, Phase
+from ..model.rows import FOREVER, SECOND, Phase
 from ..model.runs import Batch, Chain, Damaged, Flow, Group, Mode, Record, Relay, Run, Task
 from ..model.specs import Failure, JobSpec
 from ..model.stored import encode
@@ -52,7 +52,7 @@ def assign(tx: Transaction, run: Run, spec: JobSpec) -> None:
         run.unbound = spec.error
     if isinstance(run, Task):
         run.args, run.names = values.store(tx, run, "args", spec.args), spec.names
-        run.fail_on_crash, run.limits = spec.fail_on_crash, spec.limits
+        run.fail_on_crash, run.limits, run.made_at = spec.fail_on_crash, spec.limits, spec.made_at
         if spec.undo:
             run.undo_call = values.store(tx, run, "undo", encode(spec.undo))
     elif isinstance(run, Relay):
@@ -77,6 +77,8 @@ def become(tx: Transaction, run: Run, kind: type[R]) -> R:
 def start(tx: Transaction, run: Run, spec: JobSpec) -> None:
     if isinstance(run, Task):
         run.expires, run.attempts = expiry_time(tx, spec), spec.attempts
+        run.deadline = max(due_time(tx, spec), tx.now + round(spec.max_delay * SECOND)) if spec.max_delay else 0
+    run.delay = spec.delay
     if error := spec.error or run.unbound or _lost_undo(tx, run):
         fail(tx, run, values.masked(tx, run, error))
     else:
@@ -89,7 +91,7 @@ def reset(tx: Transaction, run: Run, spec: JobSpec | None) -> None:
         assign(tx, run, spec)
     run.attempts, run.crashes, run.mode = 0, 0, Mode.RUN
     if isinstance(run, Task):
-        run.expires = 0
+        run.expires, run.retries = 0, {}
     outcomes.reopen(tx, run)
 
 
@@ -108,10 +110,11 @@ def revive(tx: Transaction, run: Run, spec: JobSpec | None = None, force: bool =
         schedule(tx, run, due_time(tx, spec))
 
 
-def revoke(tx: Transaction, run: Run) -> None:
+def revoke(tx: Transaction, run: Run, free: bool = False) -> None:
     """End a run that is waiting or has failed. One that is running, or has members, ends once they have."""
-    run.mode = Mode.REVOKE
+    run.mode, free = Mode.REVOKE, free and not run.unknown
     outcomes.reopen(tx, run)
+    run.frees_key = run.frees_key or free
     if run.has_members:
         park(tx, run)
     elif run.phase is not Phase.RUNNING:
@@ -192,7 +195,7 @@ def _start_next(tx: Transaction, run: Run) -> None:
 def _supersede(tx: Transaction, old: Run, new: Run) -> None:
     old.current, old.next, new.after = False, new.id, ""
     tx.give_key(new)
-    if not old.succeeded and isinstance(old, Task) and isinstance(new, Task):
+    if (old.frees_key or not old.succeeded) and isinstance(old, Task) and isinstance(new, Task):
         new.effect = old.effect or old.seed  # No success has been forgotten, so this is still the same work.
         if old.phase is Phase.FAILED and not new.undoes and (step := tx.get(old.undoes, Task)):
             new.undoes, step.undo = step.id, new.id

@@ -48,8 +48,7 @@ def send(tx: Transaction, flow: Run, slot: str, position: int, spec: JobSpec, be
         wait_for(tx, flow, interest, spec, same)
     # A step that failed with a result which has since been undone must not be retried along with other failures.
     if earlier and not same and is_abandoned(tx, earlier):
-        lifecycle.revoke(tx, earlier)
-        earlier.frees_key = True
+        lifecycle.revoke(tx, earlier, free=True)
 
 
 def _still_counts(run: Run, before: Member) -> bool:
@@ -101,7 +100,8 @@ def wait_for(tx: Transaction, flow: Run, interest: Interest, spec: JobSpec | Non
 
 def call_off(tx: Transaction, flow: Run, after: int = -1) -> int | None:
     """Revoke a page of unfinished members, or withdraw from those that others want. Returns where to go on."""
-    parts = tx.tagged(flow.id, [PENDING, FAILURE], after, PAGE) if flow.counts.open or flow.counts.failed else []
+    states = [PENDING, FAILURE, REVOKED][: 2 + flow.frees_key]  # Those revoked earlier may have keys to free.
+    parts = tx.tagged(flow.id, states, after, PAGE) if flow.counts.members > flow.counts.succeeded else []
     tx.load(load_member(part.data).awaited for part in parts)
     for part in parts:
         _call_off(tx, flow, part)
@@ -119,14 +119,16 @@ def _call_off(tx: Transaction, flow: Run, part: Part) -> None:
     elif interest.state == PENDING and run.ended:
         outcomes.tell(tx, run, interest)  # Its notice has yet to reach this flow.
     elif interest.state == PENDING and not interests.is_wanted(tx, run, but=flow.id):
-        lifecycle.revoke(tx, run)  # The flow still waits: a body that has begun may succeed, and need its undo.
+        # The flow still waits: a body that has begun may succeed, and then need its undo.
+        lifecycle.revoke(tx, run, flow.frees_key)
     elif interest.state == PENDING:
         interest = outcomes.mark(tx, interest, replace(listed, state=REVOKED, task=run.task))
         interests.save(tx, run, replace(interest, withdrawn=True))
     elif interest.state == FAILURE and is_abandoned(tx, run, flow.id):
         interests.save(tx, run, outcomes.mark(tx, interest, replace(listed, state=PENDING, error=None)))
-        lifecycle.revoke(tx, run)
-        run.frees_key = flow.frees_key
+        lifecycle.revoke(tx, run, flow.frees_key)
+    elif interest.state == REVOKED and run.phase is Phase.CANCELLED and not run.superseded:
+        lifecycle.revoke(tx, run, flow.frees_key)
     elif interest.state == FAILURE:
         interests.withdraw(tx, run, flow.id, part.name)
 

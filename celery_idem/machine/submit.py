@@ -5,16 +5,14 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ..errors import DamagedRecord, FlowError, KeyConflict
-from ..model import codec
+from ..errors import Cancelled, DamagedRecord, FlowError, KeyConflict
 from ..model.housekeeping import Alias
 from ..model.keys import digest, scoped
 from ..model.rows import FOREVER, PENDING, SECOND, SKIPPED, Counts, Phase
 from ..model.runs import Damaged, Flow, Mode, Record, Relay, Run, Task
-from ..model.specs import Failure, JobSpec, Kind
+from ..model.specs import Failure, JobSpec, Kind, Sender
 from ..model.workflows import Workflow
-from . import conflicts, lifecycle, outcomes, steps
-from .schedule import due_time, expiry_time, schedule
+from . import conflicts, lifecycle, merge, outcomes, steps
 from .transaction import Transaction
 
 State = enum.Enum("State", "FREE WAITING RUNNING SUCCEEDED FAILED REVOKED UNKNOWN UNDOING")
@@ -37,7 +35,7 @@ TABLE = {
     State.RUNNING:   (MERGE,  CREATE, MERGE,  REFUSE),
     State.SUCCEEDED: (MERGE,  MERGE,  MERGE,  REPLAY),
     State.FAILED:    (REVIVE, REVIVE, REVIVE, REVIVE),
-    State.REVOKED:   (MERGE,  MERGE,  REVIVE, REFUSE),
+    State.REVOKED:   (REFUSE, REFUSE, REVIVE, REFUSE),
     State.UNKNOWN:   (MERGE,  MERGE,  MERGE,  REFUSE),
     State.UNDOING:   (CREATE, CREATE, CREATE, REFUSE),
 }
@@ -103,9 +101,8 @@ def submit(tx: Transaction, spec: JobSpec, force: bool = False) -> tuple[Run, bo
             return submit(tx, replace(spec, key=digest(spec.key, spec.fingerprint)), force)
         run = None
     state, event = state_of(tx, run, spec), Event.RETRY if force else Event.SEND
-    # A poller that has been revoked must not bring itself back.
-    changed = run and (not run.revoked if spec.outdates == run.id else spec.ttl == 0 and spec.kind is Kind.TASK)
-    action = TABLE[state][Event.CHANGE if changed and state is State.RUNNING else event]
+    action = TABLE[state][Event.CHANGE if run and state is State.RUNNING and _needs_another_run(run, spec) else event]
+    spec = merge.latest_call(tx, run, spec) if spec.made_at else spec
     if run and action is not CREATE:
         _apply(tx, action, run, spec, force)
         if run.id != spec.id:
@@ -119,7 +116,13 @@ def submit(tx: Transaction, spec: JobSpec, force: bool = False) -> tuple[Run, bo
         lifecycle.start(tx, run, spec)
     if run.after and (step := tx.get(run.after, Task)) and step.being_undone:
         _hasten_undo(tx, step)
-    return run, action is MERGE
+    return run, action in (MERGE, REFUSE)
+
+
+def _needs_another_run(run: Run, spec: JobSpec) -> bool:
+    if spec.outdates == run.id:
+        return not run.revoked  # A poller that has been revoked must not bring itself back.
+    return run.frees_key or (spec.ttl == 0 and spec.kind is Kind.TASK)
 
 
 def resubmit(tx: Transaction, run: Run, spec: JobSpec | None, force: bool) -> None:
@@ -142,10 +145,7 @@ def _apply(tx: Transaction, action: Action, run: Run, spec: JobSpec | None, forc
             steps.renew(tx, run, spec)
         outcomes.resume(tx, run, force)
     elif spec and not run.ended:
-        if run.phase in (Phase.LATER, Phase.NEXT) and (due := due_time(tx, spec)) < run.due:
-            schedule(tx, run, due)
-        if isinstance(run, Task) and run.expires and not 0 < (expires := expiry_time(tx, spec)) <= run.expires:
-            run.expires = expires
+        merge.merge(tx, run, spec)
 
 
 def _hasten_undo(tx: Transaction, step: Task) -> None:
@@ -157,12 +157,21 @@ def _hasten_undo(tx: Transaction, step: Task) -> None:
 def send(tx: Transaction, spec: JobSpec) -> tuple[Run, bool]:
     """As `submit`, for a sender, who never withdraws."""
     run, merged = submit(tx, spec)
-    if run.phase is not Phase.CANCELLED:
+    if merged and run.revoked and not run.succeeded:
+        _refuse(run, spec)
+    else:
         run.sent = True
     if merged:
         tx.add(run.id, _DUPLICATE)
         tx.signal("merged", run)
     return run, merged
+
+
+def _refuse(run: Run, spec: JobSpec) -> None:
+    """A caller has to hear that its call will not run, unless it may only be repeating one that was revoked."""
+    repeated = spec.outdates == run.id or 0 < spec.repeats_since <= run.time
+    if spec.sender is Sender.CALL and not repeated:
+        raise Cancelled(f"{run} was revoked, so its key is closed. Retry that job, or revoke it with free=True.")
 
 
 def prefetch(tx: Transaction, specs: Sequence[JobSpec]) -> None:
@@ -190,11 +199,10 @@ def send_unattended(tx: Transaction, spec: JobSpec) -> Run:
     """As `send`, where no sender is left to hear of an error: that becomes a failed job instead."""
     try:
         return send(tx, spec)[0]
-    except (KeyConflict, DamagedRecord, FlowError) as error:
-        key = digest("refused", spec.key, spec.fingerprint)
-        if isinstance(error, FlowError):  # Retrying this job would start over the workflow that needs a rewind.
-            spec = replace(spec, args=codec.unavailable(error))
-        return send(tx, replace(spec, key=key, error=Failure.of(type(error), str(error))))[0]
+    except (KeyConflict, DamagedRecord, FlowError, Cancelled) as error:
+        # The job has a key of its own, so a retry that ran it would get round the very rule that refused the call.
+        key, failure = digest("refused", spec.key, spec.fingerprint), Failure.of(type(error), str(error))
+        return send(tx, replace(spec, key=key, sender=Sender.FLOW, error=failure, stays_failed=True))[0]
 
 
 def deliver(tx: Transaction, spec: JobSpec) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from random import SystemRandom
 
-from ..errors import ConfigError, to_seconds
+from ..errors import ConfigError, to_seconds, to_wait
 
 Duration = float | timedelta
 jitter = SystemRandom().uniform  # A task that seeds `random` must not line all workers up.
@@ -34,6 +34,11 @@ class RetryPolicy:
     def _kinds(self) -> tuple[type[BaseException], ...]:
         return tuple(self.on) if isinstance(self.on, Sequence) else (self.on,)
 
+    @property
+    def name(self) -> str:
+        """What a job counts this policy's attempts under. It stays the same when a deploy reorders the policies."""
+        return ",".join(kind.__name__ for kind in self._kinds)
+
     def matches(self, error: BaseException) -> bool:
         return isinstance(error, self._kinds)
 
@@ -42,7 +47,7 @@ class RetryPolicy:
         if attempt >= self.attempts:
             return None
         if callable(self.wait):
-            return to_seconds(self.wait(error, attempt), "What RetryPolicy.wait returns")
+            return to_wait(self.wait(error, attempt), "What RetryPolicy.wait returns")
         doubled = to_seconds(self.wait, "wait") * 2.0 ** min(attempt - 1, 64)
         return min(doubled * jitter(1, 1.25), to_seconds(self.max_wait, "max_wait") * jitter(0.9, 1))
 

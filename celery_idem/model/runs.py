@@ -78,6 +78,7 @@ class Run(Record):
     given: str = ""  # The result of the step before it, if it takes one.
     unbound: Failure | None = None  # Why it must not run, such as that it could not take that result.
     mode: Mode = Mode.RUN
+    delay: float = 0  # The countdown of the call that set its time.
 
     sent: bool = field(default=True, name="s")  # Someone wants it who will never withdraw, as a sender does not.
     interests: tuple[Interest, ...] = field(default=(), name="i")  # The first few. Any others are parts.
@@ -85,7 +86,7 @@ class Run(Record):
     result: str = field(default="", name="v")
     identity: str = ""  # Stands for `result` in keys.
     error: Failure | None = None
-    frees_key: bool = False  # It was cancelled, but the next call may run.
+    frees_key: bool = False  # It was revoked or has expired, but the next call may run.
     history: tuple[Attempt, ...] = field(default=(), name="h")
     attempts: int = field(default=0, name="c")  # Used since it was last revived.
     crashes: int = 0
@@ -168,6 +169,9 @@ class Task(Run, tag="task"):
     progress: tuple[int | float, int | float | None] | None = None  # Done, and the total.
     info: str = ""  # What the running attempt has given to `update_state()`.
     canvas: str = ""  # What its body changed of Celery's canvas, as with `self.request.chain = None`.
+    deadline: int = 0  # With `debounce`: when it starts however many calls follow.
+    made_at: int = 0  # As on JobSpec.
+    retries: dict[str, int] = {}  # The attempts that each retry policy has used.
     borrowed: int = 0  # A direct call runs it. The due time to go back to.
     batches: tuple[str, ...] = ()  # Those that its body has opened.
     undo_call: str = ""  # The undo that was written for these very arguments.

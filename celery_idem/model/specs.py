@@ -31,6 +31,12 @@ class Kind(str, enum.Enum):
         return str(Lane(self.task))
 
 
+class Sender(str, enum.Enum):
+    FLOW = "flow"  # It never postpones a job.
+    BULK = "bulk"
+    CALL = "call"  # It is told if its key was revoked.
+
+
 class Failure(Struct, frozen=True, array_like=True):
     """An exception, as it is stored."""
 
@@ -89,6 +95,10 @@ class JobSpec(Stored):
     limits: tuple[LimitSpec, ...] = ()
     delay: float = 0
     at: int = 0
+    max_delay: float = 0  # With `debounce`, which is then the `delay`.
+    made_at: int = 0  # With `ttl=0` and a `key`, where calls differ and the last one counts.
+    sender: Sender = Sender.FLOW
+    repeats_since: int = 0  # Its sender is a job that may have made the same call on an attempt since this time.
     expires_in: float | None = None
     expires_at: int = 0
     outdates: str = ""  # A run whose success does not count, such as that of a job which sends its own key.

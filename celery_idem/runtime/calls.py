@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from ..compat import internals, validation
 from ..compat.overrides import with_app_headers
 from ..conf import ROUTING, Settings
-from ..errors import BadArguments, ConfigError, ResultUnavailable, to_seconds
+from ..errors import BadArguments, ConfigError, ResultUnavailable, to_seconds, to_wait
 from ..model import codec
 from ..model.headers import PROPERTIES, own
 from ..model.keys import PER_CALL, as_id, canonical, chosen_key, digest, new_id, nonce, scoped, set_key
@@ -23,7 +23,7 @@ from ..model.limits import Limit, as_limits
 from ..model.parameters import Parameters
 from ..model.retry import RetryPolicy, as_policies
 from ..model.rows import FOREVER, SECOND, Lane
-from ..model.specs import JobSpec, Kind, LimitSpec
+from ..model.specs import DEFAULT_TTL, JobSpec, Kind, LimitSpec
 from .guards import replaying
 
 if TYPE_CHECKING:
@@ -59,6 +59,9 @@ class TaskConfig:
         self.parameters = Parameters(name, task.run, task.key, task.typing)
         self.validate = None if task.key is PER_CALL else validation.validator(task.run)
         self.ttl = FOREVER if task.ttl is None else to_seconds(task.ttl, f"{name}: ttl")
+        self.debounce = self.max_delay = 0.0
+        if task.debounce is not None or task.max_delay is not None:
+            self._set_debounce()
         if task.on_crash not in ("retry", "fail"):
             raise ConfigError(f'{name}: on_crash must be "retry" or "fail", not {task.on_crash!r}')
         self.fail_on_crash = task.on_crash == "fail"
@@ -83,6 +86,14 @@ class TaskConfig:
         self._inherits_priority = task.app.conf.task_inherit_parent_priority
         self.result_serializer = task.app.conf.result_serializer
         self._static = all(isinstance(route, MapRoute) for route in task.app.amqp.router.routes)
+
+    def _set_debounce(self) -> None:
+        task, name = self.task, self.name
+        if task.key is PER_CALL or self.ttl not in (0, DEFAULT_TTL):
+            raise ConfigError(f"{name}: debounce merges calls and runs after every change. Leave out ttl and PER_CALL.")
+        self.ttl, self.debounce = 0, to_seconds(task.debounce, f"{name}: debounce", least=0.001)
+        longest = 10 * self.debounce if task.max_delay is None else task.max_delay
+        self.max_delay = to_seconds(longest, f"{name}: max_delay", least=self.debounce)
 
     def _own_policies(self) -> tuple[RetryPolicy, ...]:
         task = self.task
@@ -120,6 +131,8 @@ class TaskConfig:
         spec = JobSpec(kind=self.kind, args=text, names=names, ttl=self.ttl, fail_on_crash=self.fail_on_crash)
         spec.lane, spec.partial = self.lane(args[partial:], kwargs, options), partial
         spec.scope = self._scopes.of(options)
+        if self.debounce:
+            spec.delay, spec.max_delay = self.debounce, self.max_delay
         if options:
             set_timing(spec, options, self.task.app)
         if spec.expires_in is None and not spec.expires_at and self.task.expires is not None:
@@ -290,18 +303,14 @@ def set_timing(spec: JobSpec, options: Mapping[str, Any], app: Celery) -> None:
         except (TypeError, ValueError):
             raise BadArguments(f"{name} must be a datetime, or one as ISO 8601 text, not {value!r:.80}") from None
 
-    def span(value: Any, name: str) -> float:
-        value = value.total_seconds() if isinstance(value, timedelta) else value
-        return to_seconds(max(value, 0) if isinstance(value, int | float) else value, name)
-
     if options.get("countdown"):
-        spec.delay = span(options["countdown"], "countdown")
+        spec.delay = to_wait(options["countdown"], "countdown")
     elif options.get("eta"):
         spec.at = min(moment(options["eta"], "eta"), 35 * 10**14)
     if isinstance(expires := options.get("expires"), datetime | str):
         spec.expires_at = moment(expires, "expires")
     elif expires is not None:
-        spec.expires_in = span(expires, "expires")
+        spec.expires_in = to_wait(expires, "expires")
 
 
 def is_watched() -> bool:

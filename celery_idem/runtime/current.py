@@ -6,8 +6,9 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from ..compat import internals
-from ..errors import IdemError
+from ..errors import Cancelled, IdemError
 from ..model.keys import digest
+from ..model.rows import SECOND
 from ..model.runs import Task
 from ..model.specs import JobSpec
 from . import forks
@@ -50,11 +51,17 @@ def numbering() -> Numbering:
 def note_sender(spec: JobSpec) -> None:
     """Say which job sends this, if any. One that sends its own key is asking for one more run."""
     if sender := running.get():
-        spec.parent = sender.job.id
+        spec.parent, spec.repeats_since = sender.job.id, _repeats_since(sender.job, sender.engine.settings.lease)
         if spec.key == sender.job.key:
             spec.outdates = sender.job.id
         for step in spec.steps:
             note_sender(step)
+
+
+def _repeats_since(job: Task, lease: float) -> int:
+    """When the sender's first attempt began, if this is a later one. It must not lose an error that it was told."""
+    first = job.due - round(lease * SECOND) <= job.started
+    return 0 if first or (job.error and job.error.is_a(Cancelled)) else job.started
 
 
 def thread_starters() -> "dict[Execution, int]":

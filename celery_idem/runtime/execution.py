@@ -66,9 +66,11 @@ def judge(config: TaskConfig, job: Task, error: BaseException) -> Outcome:
         return Outcome(Phase.FAILED, error=Failure.of(OutcomeUnknown, message))
     outcome = Outcome(Phase.FAILED, error=failure)
     if policy := config.policy(error):
-        outcome.no_effect = policy.no_effect
+        outcome.no_effect, outcome.policy = policy.no_effect, policy.name
+        # Attempts that no policy has judged, such as crashes, count for each of them.
+        others = sum(used for name, used in job.retries.items() if name != policy.name)
         try:
-            if (wait := policy.delay(error, job.attempts + 1)) is not None:
+            if (wait := policy.delay(error, job.attempts + 1 - others)) is not None:
                 outcome.phase, outcome.delay = Phase.BACKOFF, wait
         except Exception as broken:
             outcome.error = codec.dump_error(broken)

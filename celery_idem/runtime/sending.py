@@ -1,49 +1,27 @@
 """The one way from a caller into the store: at once, or through the outbox when a transaction is open."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from math import inf
 from time import monotonic
 from typing import NamedTuple
 
-import msgspec
-from celery.exceptions import SoftTimeLimitExceeded
-
-from ..errors import (
-    ConfigError,
-    DamagedRecord,
-    IdemError,
-    InProgress,
-    KeyConflict,
-    StoreBusy,
-    StoreRefused,
-    StoreUnavailable,
-)
-from ..machine import batch, submit
-from ..machine.batch import Feed
+from ..errors import Cancelled, DamagedRecord, KeyConflict, StoreBusy, StoreRefused, StoreUnavailable
+from ..machine import submit
 from ..machine.transaction import Transaction
-from ..model import codec
-from ..model.keys import as_id, digest, new_id
+from ..model.keys import new_id
 from ..model.rows import Lane
-from ..model.specs import Failure, JobSpec, Kind
-from ..model.stored import FORMAT, Stored, decode_marked, decoder, encode
-from .background import log
+from ..model.specs import JobSpec, Kind, Sender
 from .closing import close
-from .current import note_sender, running
+from .current import note_sender
 from .eager import eagerly, propagate, run_here
-from .engine import Engine, joined
+from .engine import Engine
 from .guards import replaying
+from .outbox import Entry, defer, has_action
 
 CHUNK = 500
 CHUNK_BYTES = 2**21
 CHUNK_SECONDS = 0.2  # What a slow source has given so far starts without waiting for a full chunk.
-
-
-class Entry(Stored):
-    """What waits in the outbox. Delivering one twice changes nothing."""
-
-    specs: tuple[JobSpec, ...] = ()
-    feed: Feed | None = None
 
 
 class Receipt(NamedTuple):
@@ -54,7 +32,7 @@ class Receipt(NamedTuple):
     in_outbox: Callable[[], bool] | None = None  # While it is, no run has the id.
 
 
-def send(engine: Engine, specs: Sequence[JobSpec], here: bool = False) -> list[Receipt]:
+def send(engine: Engine, specs: Sequence[JobSpec], here: bool = False, bulk: bool = False) -> list[Receipt]:
     """Submit specs, all or none. With `here`, and in eager mode, their jobs run before this returns."""
     if workflow := replaying.get():
         if here:
@@ -62,7 +40,10 @@ def send(engine: Engine, specs: Sequence[JobSpec], here: bool = False) -> list[R
         return [Receipt(id) for id in workflow.start(specs)]
     for spec in specs:
         spec.id = spec.id or new_id()
+        spec.sender = Sender.BULK if bulk or spec.kind is Kind.RELAY else Sender.CALL
         note_sender(spec)
+        if spec.ttl == 0:
+            _note_time(engine, spec.steps[0] if spec.kind is Kind.RELAY else spec)
 
     def decide(tx: Transaction) -> list[Receipt]:
         tx.new_work = True
@@ -80,7 +61,7 @@ def send(engine: Engine, specs: Sequence[JobSpec], here: bool = False) -> list[R
                 receipts = engine.transact(decide, wait=wait).value
                 if eager:
                     run_here([receipt.id for receipt in receipts])
-        except (KeyConflict, DamagedRecord, StoreRefused):
+        except (Cancelled, KeyConflict, DamagedRecord, StoreRefused):
             close(engine, [call for spec in specs for call in spec.announced_calls()])
             raise
         except StoreBusy:  # Someone's open transaction has the key. The outbox waits for it, so the sender need not.
@@ -90,6 +71,8 @@ def send(engine: Engine, specs: Sequence[JobSpec], here: bool = False) -> list[R
             if eager and not here:
                 propagate(engine, (receipt.id for receipt in receipts))
             return receipts
+    if in_transaction:
+        _refuse_conflicts(engine, specs)
     in_outbox = defer(engine, Entry(specs=tuple(specs)))
     return [Receipt(spec.id, False, in_outbox) for spec in specs]
 
@@ -106,8 +89,14 @@ def _refuse_to_apply(engine: Engine, specs: Sequence[JobSpec]) -> None:
         _refuse_to_apply(engine, spec.steps)
 
 
+def _note_time(engine: Engine, spec: JobSpec) -> None:
+    if spec.kind is Kind.TASK and engine.configs[Lane.parse(spec.lane).task].task.key:
+        with suppress(StoreUnavailable):  # The outbox works without the store, and keeps its own order.
+            spec.made_at = engine.clock.now()
+
+
 def chunks(specs: Iterable[JobSpec]) -> Iterator[list[JobSpec]]:
-    """Orders in lots for one commit each. If the source raises, what it gave before is not lost."""
+    """Specs in lots for one commit each. If the source raises, what it gave before is not lost."""
     chunk: list[JobSpec] = []
     size, began = 0, monotonic()
     try:
@@ -130,98 +119,18 @@ def weight(spec: JobSpec) -> int:
     return len(spec.args) + sum(200 + weight(step) for step in spec.steps)
 
 
-def defer(engine: Engine, entry: Entry) -> Callable[[], bool]:
-    if entry.feed and (run := running.get()):
-        run.opened_batch = True  # A member's additions have to reach the batch before its own end does.
-    return engine.transactions.defer(FORMAT + encode(entry), awaited=bool(entry.feed))
-
-
-class Delivery:
-    """One pass over entries of the outbox. One that has to wait holds up only those for the same jobs."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._held_up: set[str] = set()
-        self.deadline = inf
-        self.sent: list[str] = []  # Job ids.
-        self.left: list[int] = []  # Entry ids.
-
-    def deliver(self, id: int, text: str) -> bool:
-        """Submit an entry. Returns whether it may be deleted."""
-        entry = _read(text)
-        touched = (
-            [entry.feed.block.key if entry.feed.block else entry.feed.batch]
-            if entry.feed
-            else [spec.key for spec in entry.specs]
-        )
-        try:
-            if self._held_up.isdisjoint(touched):
-                self._submit(entry, text)
-                return True
-        except (StoreBusy, InProgress):
-            pass  # A transaction has its key, or another producer its batch.
-        except (StoreUnavailable, SoftTimeLimitExceeded):
-            raise
-        except Exception:
-            log.exception("Entry %s of the outbox cannot be delivered, and stays there", id)
-        self._held_up.update(touched)
-        self.left.append(id)
-        return False
-
-    def _submit(self, entry: Entry, text: str) -> None:
-        try:
-            # An atomic job waits, as it would lose an attempt. Anyone else leaves the entry to a worker.
-            ids = self._engine.transact(partial(_apply, entry=entry), wait=bool(joined.get())).value
-        except (StoreUnavailable, InProgress, ConfigError):
-            raise
-        except IdemError as error:
-            if isinstance(error, StoreRefused) and entry.specs:
-                self._submit_apart(entry.specs)
-                return
-            # The sender cannot be told any more. The failed job holds the entry's members, or else its text.
-            entry = _refused(text, error, entry.feed.adds if entry.feed else ())
-            ids = self._engine.transact(partial(_apply, entry=entry), wait=False).value
-        self.sent += ids
-        run_here(ids)
-
-    def _submit_apart(self, specs: Sequence[JobSpec]) -> None:
-        """One call that the store refuses becomes a failed job, and takes none of the others with it."""
-        for spec in specs:
+def _refuse_conflicts(engine: Engine, specs: Sequence[JobSpec]) -> None:
+    """After the commit, nobody could be told that an `idempotency_key` stands for other work."""
+    for spec in specs:
+        if spec.fingerprint and spec.kind is not Kind.RELAY:
             try:
-                done = self._engine.transact(partial(_apply, entry=Entry(specs=(spec,))), wait=False)
-            except StoreRefused as error:
-                entry = Entry(specs=(_without_values(spec, error),))
-                done = self._engine.transact(partial(_apply, entry=entry), wait=False)
-            self.sent += done.value
-            run_here(done.value)
+                engine.preview(partial(_check, spec=spec))
+            except StoreUnavailable:
+                return  # The outbox works without the store, and a conflict then becomes a failed job.
+            except KeyConflict:
+                if not has_action(engine, spec.key):  # It may have been forgotten or freed just now.
+                    raise
 
 
-def _without_values(spec: JobSpec, refusal: StoreRefused) -> JobSpec:
-    """A job that fails at once in place of this one. Its key is its own, so the call can be sent again."""
-    lane = spec.steps[0].lane if spec.kind is Kind.RELAY else spec.lane
-    key, error = digest("refused", spec.id, spec.key), Failure.of(StoreRefused, str(refusal))
-    return JobSpec(id=spec.id, key=key, lane=lane, args=codec.unavailable(refusal), parent=spec.parent, error=error)
-
-
-def _read(text: str) -> Entry:
-    try:
-        return decode_marked(text, _decode)
-    except (msgspec.DecodeError, RecursionError) as error:
-        return _refused(text, DamagedRecord(f"An entry of the outbox cannot be read: {error}"), ())
-
-
-def _refused(text: str, error: IdemError, members: tuple[JobSpec, ...]) -> Entry:
-    key = digest("refused", text)
-    spec = JobSpec(id=as_id(key), key=key, lane=Kind.GROUP.lane, kind=Kind.GROUP, steps=members)
-    spec.error, spec.given = Failure.of(type(error), str(error)), "" if members else encode(text)
-    return Entry(specs=(spec,))
-
-
-def _apply(tx: Transaction, entry: Entry) -> list[str]:
-    submit.prefetch(tx, entry.specs)
-    if entry.feed:
-        batch.feed(tx, entry.feed)
-    return [submit.deliver(tx, spec) for spec in entry.specs]
-
-
-_decode: Callable[[str], Entry] = decoder(Entry)
+def _check(tx: Transaction, spec: JobSpec) -> None:
+    submit.state_of(tx, submit.latest(tx, spec.key), spec)

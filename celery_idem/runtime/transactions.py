@@ -33,6 +33,10 @@ class Transactions:
         """Put an entry into the outbox. Returns a function that tells whether it is still there."""
         raise ConfigError("There is no outbox without Django")
 
+    def deferred(self) -> list[str]:
+        """The entries that the caller's open transactions have put into the outbox, in order."""
+        return []
+
     def flush(self) -> None:
         """Deliver the `awaited` entries that this thread has left in the outbox, or raise."""
 

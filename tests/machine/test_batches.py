@@ -23,7 +23,7 @@ from celery_idem import (
     idempotent_task,
 )
 from celery_idem.api import job
-from celery_idem.runtime.sending import Delivery
+from celery_idem.runtime.outbox import Delivery
 from celery_idem.runtime.sweeper import sweep
 
 from ..support import ledger

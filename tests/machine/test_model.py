@@ -5,6 +5,7 @@ IDEM_MODEL_EXAMPLES sets the number of histories, and draws new ones.
 
 import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from celery_idem import InProgress, JobNotFound, chain, get_job, group, idempotent_task, step
-from celery_idem.errors import Superseded
+from celery_idem.errors import Cancelled, Superseded
 from celery_idem.machine import attempts, interests
 from celery_idem.machine.attempts import Outcome
 from celery_idem.model.keys import nonce
@@ -154,8 +155,12 @@ class Keys(Driver):
 
     @rule(countdown=st.sampled_from([0, COUNTDOWN]))
     def send(self, countdown):
-        duplicate = self.task.apply_async([1], countdown=countdown * HOUR).duplicate
         job, due = self.remembered(), self.now + countdown
+        if job and job.revoked and (job.state == "cancelled" or (job.state == "running" and self.ttl)):
+            with pytest.raises(Cancelled):
+                self.task.apply_async([1], countdown=countdown * HOUR)
+            return
+        duplicate = self.task.apply_async([1], countdown=countdown * HOUR).duplicate
         if not job or (job.state == "failed" and not job.unknown):
             assert not duplicate
             self.start(due)
@@ -293,7 +298,8 @@ class Orders(Driver):
         return len(self.effects[task.name]) - len(self.effects[undo.name])
 
     def send(self, number):
-        self.flows[number % len(self.flows)].delay()
+        with suppress(Cancelled):
+            self.flows[number % len(self.flows)].delay()
 
     def run(self, number, outcome):
         ready = {job.task for job in records(self.store).values() if job.phase is Phase.READY}
@@ -340,7 +346,7 @@ class Orders(Driver):
             self.local.advance(3 * HOUR)
             self.tidy()
         elif what != "call":
-            {"delay": charge, "mail": mail, "sync": sync}[what].delay(1)
+            {"delay": charge, "mail": mail, "sync": sync}[what].delay_many([(1,)])
         elif claimed := self.borrow(charge):
             self.began(claimed)
 

@@ -159,9 +159,10 @@ def test_the_other_arguments_are_those_of_the_call_that_queued_or_revived_the_jo
 def test_a_cancelled_job_is_remembered_for_its_ttl(local):
     job = once.delay("a")
     assert job.revoke()
-    assert (once.delay("a").duplicate, local.drain(), job.state) == (True, 0, "REVOKED")
-    with pytest.raises(Cancelled):
-        once("a")
+    for call in (once, once.delay):
+        with pytest.raises(Cancelled, match="free=True"):
+            call("a")
+    assert (local.drain(), job.state) == (0, "REVOKED")
     local.advance(DAY + 1)
     assert once("a") == "a"
 
@@ -188,15 +189,6 @@ def test_a_failed_call_goes_back_to_the_queue_only_if_someone_wanted_it_there(lo
     ledger.set_flag("failing", False)
     local.advance(101)
     assert (local.drain(), queued.get(), awaited.get()) == (2, "queued", "awaited")
-
-
-def test_the_earlier_due_time_wins(local):
-    for countdown in (1000, 100, 500):
-        once.apply_async(["a"], countdown=countdown)
-    local.advance(90)
-    assert local.drain() == 0
-    local.advance(11)
-    assert local.drain() == 1
 
 
 def test_an_expired_call_leaves_its_key_free(local):
@@ -281,7 +273,9 @@ def test_no_action_frees_a_key_while_its_body_runs(local):
             action()
     assert not job.retry()
     assert job.revoke()
-    assert (once.delay("a").duplicate, local.drain(), job.state) == (True, 0, "STARTED")
+    with pytest.raises(Cancelled):
+        once.delay("a")
+    assert (local.drain(), job.state) == (0, "STARTED")
     end()
     assert job.get() == "elsewhere"
 

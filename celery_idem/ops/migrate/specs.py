@@ -3,7 +3,7 @@
 from ...machine.batch import Feed
 from ...model.specs import Failure, JobSpec, Kind, LimitSpec
 from ...model.stored import FORMAT, encode
-from ...runtime.sending import Entry
+from ...runtime.outbox import Entry
 from . import format1
 from .reader import Reader, past_id, request_id, run_id
 

@@ -9,7 +9,7 @@ from typing import Any
 from celery import Celery
 from msgspec.structs import replace
 
-from ..errors import IdemError, InProgress
+from ..errors import Cancelled, IdemError, InProgress, JobNotFound
 from ..machine import attempts, batch
 from ..machine.batch import Feed
 from ..machine.transaction import Transaction
@@ -37,14 +37,14 @@ def _each(members: Any) -> Iterable[Any]:
 class OpenBatch:
     """A batch that can be added to. A running member gets one from `current_job().batch`."""
 
-    def __init__(self, engine: Engine, target: Feed) -> None:
-        self._engine, self._target = engine, target
+    def __init__(self, engine: Engine, targets: list[Feed]) -> None:
+        self._engine, self._targets = engine, targets
         self._compiler = Compiler(engine, numbering(), repeatable=True)
         self._run, self._token = running.get(), ""
 
     @cached_property
     def job(self) -> Job[Any]:
-        return Job(self._engine, self._target.batch)
+        return Job(self._engine, self._targets[0].batch)
 
     def add(self, members: Any) -> None:
         """Add a signature, a flow, or any iterable of them. They start at once; an iterable is much faster."""
@@ -53,7 +53,18 @@ class OpenBatch:
                 note_sender(spec)
                 if isinstance(self._run, Pass):
                     hand_down(self._run, spec)
-            self._feed(replace(self._target, adds=tuple(chunk)))
+            self._add_to_each(tuple(chunk))
+
+    def _add_to_each(self, specs: tuple[JobSpec, ...]) -> None:
+        """A batch that has been revoked meanwhile must not stop a member that another batch still waits for."""
+        refusals: list[Exception] = []
+        for target in self._targets:
+            try:
+                self._feed(replace(target, adds=specs))
+            except (Cancelled, JobNotFound) as error:
+                refusals.append(error)
+        if len(refusals) == len(self._targets):
+            raise refusals[0]
 
     def _feed(self, step: Feed) -> None:
         engine, run = self._engine, self._run
@@ -104,7 +115,7 @@ class Batch(OpenBatch):
         self._spec = JobSpec(lane=Kind.BATCH.lane, kind=Kind.BATCH, callbacks=callbacks, scope=scope)
         set_key(self._spec, digest("batch", name))
         self._next_id = new_id()
-        super().__init__(engine, Feed())
+        super().__init__(engine, [])
         self._block: ExitStack | None = None
         # In a workflow a wait can end the block at any line, so the batch is opened and filled when the block ends.
         self._held: list[Any] | None = None
@@ -125,14 +136,15 @@ class Batch(OpenBatch):
         if replaying.get():
             self._held = []
             return self
-        self._target = Feed(block=replace(self._spec, id=self._next_id, parent=run.job.id if run else ""))
+        note_sender(spec := replace(self._spec, id=self._next_id))
+        self._targets = [Feed(block=spec)]
         self._next_id, self._run = new_id(), run
         if found := self._holder():
             reclaim_for_caller(engine, found)
         with ExitStack() as block:
             # In a transaction, the block reaches the store after the commit, under a lease named by its id.
             self._token = "" if engine.transactions.is_open() else block.enter_context(lease(engine))
-            self._feed(replace(self._target, opens=True, opener=run.job.id if run else ""))
+            self._feed(replace(self._targets[0], opens=True, opener=run.job.id if run else ""))
             # Every block of one batch numbers its PER_CALL members alike, so that continuing repeats none.
             self._compiler = Compiler(engine, Calls(self._spec.key), repeatable=True)
             self._block = block.pop_all()
@@ -163,4 +175,4 @@ class Batch(OpenBatch):
         block, self._block = self._block, None
         # After an error, the batch is not closed whether or not this goes through. The error matters more.
         with block, suppress(Exception) if error else nullcontext():
-            self._feed(replace(self._target, leaves=True, closes=not error))
+            self._feed(replace(self._targets[0], leaves=True, closes=not error))

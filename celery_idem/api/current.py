@@ -5,11 +5,9 @@ from typing import Any
 
 from ..errors import IdemError
 from ..machine.batch import Feed
-from ..machine.interests import ancestors
-from ..machine.transaction import Transaction
+from ..machine.interests import batches_of
 from ..model.keys import digest
 from ..model.runs import Run
-from ..model.specs import Kind
 from ..runtime.checkpoints import Checkpoints
 from ..runtime.current import running
 from ..runtime.execution import Execution
@@ -46,14 +44,9 @@ class CurrentJob(Job[Any]):
 
     @cached_property
     def batch(self) -> OpenBatch | None:
-        """The batch that this job, or the flow that it is in, is a member of."""
-
-        def nearest(tx: Transaction) -> str | None:
-            above = ancestors(tx, tx.get(self._job.id, Run) or self._job, open_only=True)
-            return next((flow.id for flow in above if flow.kind is Kind.BATCH), None)
-
-        id = self._engine.transact(nearest).value
-        return OpenBatch(self._engine, Feed(batch=id)) if id else None
+        """The batch that this job, or the flow that it is in, is a member of. If there are several, all of them."""
+        ids = self._engine.transact(lambda tx: batches_of(tx, tx.get(self._job.id, Run) or self._job)).value
+        return OpenBatch(self._engine, [Feed(batch=id) for id in ids]) if ids else None
 
 
 def current_job() -> CurrentJob:

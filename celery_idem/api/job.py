@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import copy
 from datetime import datetime, timedelta, timezone
 from functools import cached_property, partial
@@ -19,7 +20,7 @@ from ..machine import single
 from ..machine.actions import Action
 from ..machine.lookup import find
 from ..machine.members import error_of
-from ..machine.transaction import list_parts
+from ..machine.transaction import MissingPart, list_parts
 from ..model import codec
 from ..model.interests import Member, load_member
 from ..model.records import load_run
@@ -134,7 +135,17 @@ class Job(CeleryResult, Generic[R]):
     @cached_property
     def _call(self) -> tuple[list[Any], dict[str, Any]]:
         record = self._subject(self.snapshot)
-        return self._engine.call_of(record) if isinstance(record, Task) and record.args else ([], {})
+        with self._unless_deleted():
+            return self._engine.call_of(record) if isinstance(record, Task) and record.args else ([], {})
+
+    @contextmanager
+    def _unless_deleted(self) -> Iterator[None]:
+        """A large value is read after its job's record, and may have been deleted along with it since."""
+        try:
+            yield
+        except MissingPart:
+            self._read()
+            raise
 
     @property
     def args(self) -> list[Any]:
@@ -219,7 +230,8 @@ class Job(CeleryResult, Generic[R]):
 
     def _outcome(self, record: Run) -> Any:
         if record.phase is Phase.SUCCEEDED:
-            return self._engine.decode(record.result)
+            with self._unless_deleted():
+                return self._engine.decode(record.result)
         return codec.load_error(record.error) if record.error and record.state not in (PENDING, STARTED) else None
 
     @property

@@ -10,6 +10,7 @@ from ..model.rows import SECOND, WAITING, Lane, Phase
 from ..model.runs import Batch, Damaged, Mode, Record, Relay, Run, Task
 from ..model.specs import Failure, JobSpec
 from ..model.stored import Stored
+from ..model.workflows import Workflow
 from . import interests, lifecycle, limiter, members, outcomes, single, submit, values, workflow
 from .lookup import find
 from .schedule import due_time, park, schedule
@@ -59,10 +60,12 @@ def reschedule(tx: Transaction, run: Run, due: int) -> bool:
     """Move a waiting run to another time."""
     _refuse_if_superseded(run)
     if isinstance(run, Relay):
-        return bool(
-            run.counts.open
-            and (job := tx.get(members.member(tx, run, single.SLOT).run, Run))
-            and reschedule(tx, job, due)
+        job = tx.get(members.member(tx, run, single.SLOT).run, Run) if run.counts.open else None
+        return bool(job and reschedule(tx, job, due))
+    if run.phase is Phase.PARKED or (isinstance(run, Workflow) and run.turn and not run.ended):
+        raise InProgress(
+            f"{run} has begun, so it has no start to move. Reschedule the member that it waits for. "
+            "A workflow's sleep cannot be moved, but a wait for an event can be ended early."
         )
     if run.phase not in WAITING and run.phase is not Phase.NEXT:
         return False
@@ -134,6 +137,8 @@ def resolve(tx: Transaction, run: Run, result: str) -> bool:
         return False
     _refuse_if_superseded(run)
     _refuse_if_busy(run)
+    if step := unknown_step(tx, run):
+        raise FlowError(f"{run} waits for {step}, whose outcome is unknown. Resolve or retry that step.")
     outcomes.reopen(tx, run)
     if isinstance(run, Damaged):
         limiter.leave(tx, run)
@@ -145,6 +150,21 @@ def resolve(tx: Transaction, run: Run, result: str) -> bool:
         run.batches = tuple(id for id in run.batches if (batch := tx.peek(id, Batch)) and batch.closed)
     lifecycle.succeed(tx, run, values.store(tx, run, "result", result))
     return True
+
+
+def unknown_step(tx: Transaction, flow: Run) -> Run | None:
+    """A step with an unknown outcome, at any depth, among a flow's first failures."""
+    queue = {flow.id: flow} if flow.has_members else {}
+    seen = set(queue)
+    while queue:
+        run = queue.popitem()[1]
+        if run.unknown:
+            return run
+        failed = members.failures(tx, run) if run.counts.failed else {}
+        ids = [member.awaited for member in failed.values() if member.awaited not in seen]
+        seen.update(ids)
+        queue.update((id, step) for id in ids if (step := tx.peek(id, Run)))
+    return None
 
 
 def forget(tx: Transaction, run: Run) -> bool:

@@ -57,7 +57,8 @@ def _go_on(tx: Transaction, chain: Chain) -> None:
     if chain.revoked:
         chain.cause = lifecycle.revocation(chain)
     elif last and last.state != SUCCESS:
-        turn_back(chain, members.error_of(last))
+        if not members.catch_up(tx, chain, {str(chain.cursor - 1): last}):
+            turn_back(chain, members.error_of(last))
     elif chain.cursor == chain.size:
         lifecycle.succeed(tx, chain, values.store(tx, chain, "result", result), identity)
     else:
@@ -73,7 +74,8 @@ def _send_step(tx: Transaction, chain: Chain, result: str, identity: str) -> Non
     before = member(tx, chain, position) if position < chain.reached else None
     chain.cursor, chain.reached = position + 1, max(chain.reached, position + 1)
     if not (before and before.state == SUCCESS and before.key == step.key and not before.withdrawn):
-        members.send(tx, chain, str(position), position, conflicts.unless_repeated(tx, chain, step), before)
+        step = replace(step, second_try=True) if before and before.undo else step
+        members.send(tx, chain, str(position), position, conflicts.Repeats(tx, chain).checked(step, position), before)
     if chain.cursor == chain.reached:
         chain.mode = Mode.RUN
 

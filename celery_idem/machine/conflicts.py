@@ -1,6 +1,7 @@
 """Finds calls that share a key with other work, and so must not be merged into it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 from ..errors import KeyConflict
 from ..model import repeats
@@ -8,11 +9,13 @@ from ..model.headers import differing, has_own
 from ..model.interests import load_member
 from ..model.keys import digest
 from ..model.rows import SUCCESS
-from ..model.runs import Chain, Flow, Run
+from ..model.runs import Chain, Flow, Group, Run, Task
 from ..model.specs import JobSpec, Kind
 from ..stores import Part
 from . import steps
 from .transaction import Transaction
+
+SENDERS = 20  # How far up a job's senders are followed. A job that keeps sending itself has any number.
 
 
 def check_headers(tx: Transaction, run: Run, spec: JobSpec) -> None:
@@ -47,26 +50,47 @@ def _differing(stored: JobSpec | Run, spec: JobSpec) -> Iterator[str]:
         yield from differing(stored.headers, spec.headers)
 
 
-def unless_repeated(tx: Transaction, chain: Chain, step: JobSpec) -> JobSpec:
-    """The chain's next step, or a job that fails in its place if it, or a chain round it, has had that job already."""
-    done = tx.holder(step.key, guess=True) if repeats.is_remembered(step) else None
-    if not (done and done.succeeded):
-        return step
-    asked = set(_keys(tx, done.id, done.size)) if isinstance(done, Chain) else {step.key}
-    outer: Chain | None = chain
-    while outer and not outer.ended:
-        if not asked.isdisjoint(_keys(tx, outer.id, outer.cursor - 1)):
-            return repeats.refused(step, digest(step.key, chain.seed, str(chain.cursor)), repeats.asked_twice(step))
-        outer = tx.peek(outer.parent, Chain)
-    return step
+def check_not_undone(tx: Transaction, done: Run) -> None:
+    """On a step's second try: the undo of its first may have reversed what that had called, such as a charge."""
+    sender = tx.peek(done.parent, Run)
+    for _ in range(SENDERS):
+        if isinstance(sender, Task) and sender.undo:
+            raise KeyConflict(
+                f"{done} has succeeded for {sender}, which was then undone and now asks for it again. If the undo "
+                "has reversed that job, forget it and retry; the undo can forget it too. If it still stands, "
+                "make it a step of its own."
+            )
+        sender = sender and tx.peek(sender.parent, Run)
 
 
-def _keys(tx: Transaction, chain: str, below: int) -> Iterator[str]:
-    """The keys of the jobs that a chain has had before a position, with those of the chains in it."""
-    for part in tx.tagged(chain, [SUCCESS], -1, below) if below > 0 else ():
-        if part.position < below:
-            member = load_member(part.data)
-            if member.task == Kind.CHAIN.task and (inner := tx.peek(member.run, Chain)):
-                yield from _keys(tx, inner.id, inner.size)
-            else:
-                yield member.key
+class Repeats:
+    """Finds the steps of a chain or group that a chain round them has had already, and would skip in silence."""
+
+    def __init__(self, tx: Transaction, flow: Flow) -> None:
+        self._tx, self._flow = tx, flow
+
+    def checked(self, step: JobSpec, position: int) -> JobSpec:
+        """The step, or else a job that fails in its place."""
+        done = self._tx.holder(step.key, guess=True) if repeats.is_remembered(step) else None
+        if not (done and done.succeeded and self._had) or self._had.isdisjoint((done.id, *self._members(done))):
+            return step
+        return repeats.refused(step, digest(step.key, self._flow.seed, str(position)), repeats.asked_twice(step))
+
+    @cached_property
+    def _had(self) -> set[str]:
+        found: set[str] = set()
+        flow: Flow | None = self._flow
+        while flow and type(flow) in (Chain, Group) and not flow.ended:
+            if isinstance(flow, Chain):
+                found.update(self._members(flow, flow.cursor - 1))
+            flow = self._tx.peek(flow.parent, Flow)
+        return found
+
+    def _members(self, flow: Run | None, below: int | None = None) -> Iterator[str]:
+        """The ids of a flow's members that have succeeded, up to a position, and of those of the flows in it."""
+        count = (flow.size if below is None else below) if isinstance(flow, Flow) else 0
+        for part in self._tx.tagged(flow.id, [SUCCESS], -1, count) if flow and count > 0 else ():
+            if part.position < count:
+                yield (member := load_member(part.data)).run
+                if member.task in (Kind.CHAIN.task, Kind.GROUP.task):
+                    yield from self._members(self._tx.peek(member.run, Flow))

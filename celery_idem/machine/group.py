@@ -7,7 +7,7 @@ from ..model.rows import FAILURE, REVOKED, SUCCESS, Phase
 from ..model.runs import Batch, BatchWait, Group, Mode
 from ..model.specs import Failure
 from ..model.stored import encode
-from . import lifecycle, members, steps, submit, values
+from . import conflicts, lifecycle, members, steps, submit, values
 from .schedule import hurry
 from .transaction import MissingPart, Transaction
 
@@ -29,6 +29,8 @@ def advance(tx: Transaction, group: Group) -> None:
     elif group.phase is Phase.PARKED and not group.counts.open:
         if isinstance(group, Batch) and tx.has_ended_member(group.id):
             hurry(tx, group)  # A member may have added to it since its counts were read.
+        elif not group.revoked and members.catch_up(tx, group, members.failures(tx, group)):
+            hurry(tx, group)
         else:
             _end(tx, group)
     elif group.counts.failed and isinstance(group, Batch) and not group.revoked:
@@ -44,8 +46,9 @@ def _send_new(tx: Transaction, group: Group) -> None:
     page = map(steps.reader(tx, group), range(group.reached, min(group.size, group.reached + members.PAGE)))
     specs = [members.bound(tx, step, group.given, group.given_identity) for step in page]
     submit.prefetch(tx, specs)
+    repeats = conflicts.Repeats(tx, group)
     for position, spec in enumerate(specs, group.reached):
-        members.send(tx, group, str(position), position, spec)
+        members.send(tx, group, str(position), position, repeats.checked(spec, position))
         group.reached = position + 1
         if tx.full:
             return
@@ -55,13 +58,14 @@ def _send_failed(tx: Transaction, group: Group, after: int) -> int | None:
     """Send a page of failed and revoked members again. Returns where to go on."""
     parts, step = tx.tagged(group.id, [FAILURE, REVOKED], after, members.PAGE), steps.reader(tx, group)
     tx.load(load_member(part.data).awaited for part in parts)
+    repeats = conflicts.Repeats(tx, group)
     for part in parts:
         before = members.member(tx, group, part.name)  # Reviving one member may have reopened its twin.
         if before.state not in (FAILURE, REVOKED):
             continue
         if not isinstance(group, Batch | BatchWait):
             spec = members.bound(tx, step(part.position), group.given, group.given_identity)
-            members.send(tx, group, part.name, part.position, spec, before)
+            members.send(tx, group, part.name, part.position, repeats.checked(spec, part.position), before)
         elif before.awaited:  # Otherwise its key belongs to other work, whose success must not pass for its own.
             members.send_again(tx, group, _interest(group, part.name, part.position, before.state), before.awaited)
         if tx.full:

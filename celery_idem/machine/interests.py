@@ -11,7 +11,7 @@ from ..model.codec import is_reference
 from ..model.interests import UNDO, Interest, load_interest
 from ..model.keys import digest
 from ..model.rows import PENDING, Counts, Phase
-from ..model.runs import Chain, Run, Task
+from ..model.runs import Batch, Chain, Run, Task
 from ..model.stored import encode
 from ..stores import Part
 from .transaction import Transaction
@@ -131,13 +131,18 @@ def went_back(flow: Run, interest: Interest) -> bool:
     return isinstance(flow, Chain) and flow.cursor <= interest.position
 
 
-def ancestors(tx: Transaction, run: Run, open_only: bool = False) -> Iterator[Run]:
+def ancestors(tx: Transaction, run: Run) -> Iterator[Run]:
     """The flows that a run is a member of, and theirs in turn, nearest first."""
+    return _reachable(run, lambda below: (flow_of(tx, interest) for interest in each(tx, below)))
+
+
+def batches_of(tx: Transaction, run: Run) -> list[str]:
+    """The batches that wait for a run, or for a flow that it is in. Those further up wait for these."""
 
     def above(below: Run) -> Iterable[Run | None]:
-        return (flow_of(tx, i) for i in each(tx, below) if i.state == PENDING or not open_only)
+        return () if isinstance(below, Batch) else (flow_of(tx, i) for i in each(tx, below) if i.state == PENDING)
 
-    return _reachable(run, above)
+    return [flow.id for flow in _reachable(run, above) if isinstance(flow, Batch)]
 
 
 def is_orphan(tx: Transaction, run: Run) -> bool:

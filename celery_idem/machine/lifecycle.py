@@ -12,7 +12,7 @@ from ..model.runs import Batch, Chain, Damaged, Flow, Group, Mode, Record, Relay
 from ..model.specs import Failure, JobSpec
 from ..model.stored import encode
 from ..model.workflows import Publication, Workflow
-from . import channels, interests, limiter, outcomes, steps, values
+from . import channels, interests, limiter, lines, outcomes, steps, values
 from .schedule import due_time, expiry_time, park, schedule
 from .transaction import Transaction
 
@@ -25,7 +25,7 @@ def create(tx: Transaction, spec: JobSpec) -> Run:
     """A new run for the spec's key. It is the next one, if the current one still needs the key."""
     id = spec.id if spec.id and not tx.peek(spec.id, Record, guess=True) else new_id()
     run = tx.create(_TYPES[spec.kind](id=id, key=spec.key, sent_at=tx.now, parent=spec.parent, sent=False))
-    run.scope = spec.scope
+    run.scope, run.second_try = spec.scope, spec.second_try
     run.announced = any(spec.announced_calls()) if spec.steps or spec.callbacks else bool(spec.announced)
     assign(tx, run, spec)
     if isinstance(run, Workflow):
@@ -83,6 +83,7 @@ def start(tx: Transaction, run: Run, spec: JobSpec) -> None:
         fail(tx, run, values.masked(tx, run, error))
     else:
         schedule(tx, run, due_time(tx, spec))
+        lines.put_undo_first(tx, run)
 
 
 def reset(tx: Transaction, run: Run, spec: JobSpec | None) -> None:
@@ -110,9 +111,12 @@ def revive(tx: Transaction, run: Run, spec: JobSpec | None = None, force: bool =
         schedule(tx, run, due_time(tx, spec))
 
 
-def revoke(tx: Transaction, run: Run, free: bool = False) -> None:
+def revoke(tx: Transaction, run: Run, free: bool = False, retired: bool = False) -> None:
     """End a run that is waiting or has failed. One that is running, or has members, ends once they have."""
-    run.mode, free = Mode.REVOKE, free and not run.unknown
+    if run.phase is Phase.CANCELLED and not run.has_members:
+        run.frees_key = run.frees_key or free
+        return
+    run.mode, run.retired, free = Mode.REVOKE, retired, free and not run.unknown
     outcomes.reopen(tx, run)
     run.frees_key = run.frees_key or free
     if run.has_members:
@@ -184,25 +188,37 @@ def _needs_key(run: Run) -> bool:
 def _start_next(tx: Transaction, run: Run) -> None:
     if not run.current or _needs_key(run) or not (successor := tx.get(run.next, Run)):
         return
+    if isinstance(run, Workflow) and run.frees_key and not successor.ended and (error := run.why_not_again()):
+        fail(tx, successor, Failure.of(FlowError, error))
     if successor.ended and not run.succeeded:  # Neither has done the work, and it is this one that is retried.
         run.next, successor.next, successor.after = "", run.id, ""
     else:
         _supersede(tx, run, successor)
-        if successor.phase is Phase.NEXT:
-            schedule(tx, successor, successor.due)
 
 
 def _supersede(tx: Transaction, old: Run, new: Run) -> None:
     old.current, old.next, new.after = False, new.id, ""
     tx.give_key(new)
-    if (old.frees_key or not old.succeeded) and isinstance(old, Task) and isinstance(new, Task):
-        new.effect = old.effect or old.seed  # No success has been forgotten, so this is still the same work.
+    if isinstance(old, Task) and (old.undo or (old.second_try and not old.succeeded)):
+        new.second_try = True
+    if isinstance(old, Task) and isinstance(new, Task) and _is_same_work(tx, old):
+        new.effect = old.effect or old.seed
         if old.phase is Phase.FAILED and not new.undoes and (step := tx.get(old.undoes, Task)):
             new.undoes, step.undo = step.id, new.id
     if old.phase is Phase.FAILED:
         limiter.leave(tx, old)
         old.keep = retention(tx, old)
         outcomes.tell_flows(tx, old)
+    if new.phase is Phase.NEXT:
+        schedule(tx, new, new.due)
+        lines.put_undo_first(tx, new)
+
+
+def _is_same_work(tx: Transaction, old: Task) -> bool:
+    """Whether the key's next run gets this one's outside key. A gateway would answer that with a refunded charge."""
+    if not (old.succeeded and old.frees_key):
+        return not old.succeeded
+    return not old.undo and (old.sent or not any(interest.undoable for interest in interests.each(tx, old)))
 
 
 def finish_undo(tx: Transaction, undo: Task) -> None:
@@ -233,8 +249,6 @@ def delete(tx: Transaction, run: Run) -> None:
     limiter.leave(tx, run)
     if run.current and (successor := tx.get(run.next, Run)):
         _supersede(tx, run, successor)
-        if successor.phase is Phase.NEXT:
-            schedule(tx, successor, successor.due)
     run.current = False
     if isinstance(run, Task) and (step := tx.get(run.undoes, Task)) and step.current:
         waiting = tx.get(step.next, Run)

@@ -1,4 +1,4 @@
-"""Lets a flow deal with its own failed step, which holds the ordered line that the undo or handler has to join."""
+"""The two cases in which a job goes to the front of an ordered line, because a job ahead of it waits for it."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,20 @@ from . import interests, limiter
 from .transaction import Transaction
 
 FRONT = 8  # The failed job is behind those that have passed it, and a flow sends few of them at a time.
+
+
+def put_undo_first(tx: Transaction, undo: Run) -> None:
+    """An undo that was revoked and retried has lost its position to the step's next run, which waits for it."""
+    if not (isinstance(undo, Task) and undo.undoes and limiter.is_ordered(undo)):
+        return
+    line, step = undo.places[0], tx.get(undo.undoes, Task)
+    waiting = tx.get(step.next, Task) if step and step.current else None
+    if not (waiting and any(place.id == line.id for place in waiting.places)):
+        return
+    own, theirs = tx.part(line.id, undo.id), tx.part(line.id, waiting.id)  # None if it joins in this commit.
+    if not own or (theirs and theirs.position < own.position):
+        limiter.wait(tx, waiting, line)
+        limiter.wait(tx, undo, line, (theirs.position if theirs else waiting.sent_at) - 1)
 
 
 def let_pass(tx: Transaction, run: Run) -> None:

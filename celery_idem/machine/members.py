@@ -1,5 +1,7 @@
 """What every kind of flow does with its members: send them, call them off, and end with them."""
 
+from collections.abc import Mapping
+
 from msgspec.structs import replace
 
 from ..errors import Cancelled, DamagedRecord, Deadlock, FlowError, JobNotFound, KeyConflict
@@ -37,21 +39,31 @@ def bound(tx: Transaction, spec: JobSpec, result: str, identity: str) -> JobSpec
 def send(tx: Transaction, flow: Run, slot: str, position: int, spec: JobSpec, before: Member | None = None) -> None:
     """Send a member. `before` is what the flow's slot has held so far."""
     earlier = tx.get(before.awaited, Run) if before else None
-    same = earlier if before and earlier and before.key in ("", spec.key) and _still_counts(earlier, before) else None
+    same = earlier if before and earlier and _still_counts(earlier, before, spec) else None
     if earlier and not same:
         interests.withdraw(tx, earlier, flow.id, slot)
+        _leave_behind(tx, flow, earlier)
     was = before.state if before else ""
     interest = Interest(flow=flow.id, kind=flow.kind, slot=slot, position=position, state=was, undoable=bool(spec.undo))
     if same and before and before.batch_wait:  # The member itself has succeeded. It is its batches that failed.
         wait_for(tx, flow, replace(interest, undoable=False), None, same)
     else:
         wait_for(tx, flow, interest, spec, same)
-    # A step that failed with a result which has since been undone must not be retried along with other failures.
-    if earlier and not same and is_abandoned(tx, earlier):
-        lifecycle.revoke(tx, earlier, free=True)
 
 
-def _still_counts(run: Run, before: Member) -> bool:
+def _leave_behind(tx: Transaction, flow: Run, run: Run) -> None:
+    """Close a member that was for a result which has since been undone, so that nobody retries it.
+
+    If a person has retried the flow, this frees the revoked steps in that member for the one that takes its place.
+    """
+    is_revoked = flow.forced and run.has_members and run.phase is Phase.CANCELLED and not run.superseded
+    if is_abandoned(tx, run) or (is_revoked and not interests.is_wanted(tx, run)):
+        lifecycle.revoke(tx, run, free=True, retired=not flow.forced)
+
+
+def _still_counts(run: Run, before: Member, spec: JobSpec) -> bool:
+    if before.key not in ("", spec.key) or (run.unbound and run.key != spec.key):  # The latter stood for a repeat.
+        return False
     if run.phase is Phase.SUCCEEDED:
         return not (isinstance(run, Task) and run.undo) and (run.ttl != 0 or before.state == SUCCESS)
     if before.batch_wait:
@@ -83,10 +95,11 @@ def wait_for(tx: Transaction, flow: Run, interest: Interest, spec: JobSpec | Non
             submit.resubmit(tx, run, spec, flow.forced)
         else:
             assert spec
-            run, _ = submit.submit(tx, replace(spec, parent=flow.id), flow.forced)
+            own = replace(spec, parent=flow.id, second_try=spec.second_try or flow.second_try)
+            run, _ = submit.submit(tx, own, flow.forced)
     except MissingPart:
         raise
-    except (KeyConflict, Deadlock, DamagedRecord, FlowError) as error:
+    except (Cancelled, KeyConflict, Deadlock, DamagedRecord, FlowError) as error:
         task = Lane.parse(spec.lane).task if spec else ""
         tx.unclosed += spec.announced_calls() if spec else ()
         if run:
@@ -100,7 +113,8 @@ def wait_for(tx: Transaction, flow: Run, interest: Interest, spec: JobSpec | Non
 
 def call_off(tx: Transaction, flow: Run, after: int = -1) -> int | None:
     """Revoke a page of unfinished members, or withdraw from those that others want. Returns where to go on."""
-    states = [PENDING, FAILURE, REVOKED][: 2 + flow.frees_key]  # Those revoked earlier may have keys to free.
+    # Only a person's `free=True` opens the keys of members that were revoked earlier.
+    states = [PENDING, FAILURE, REVOKED] if flow.frees_key and not flow.retired else [PENDING, FAILURE]
     parts = tx.tagged(flow.id, states, after, PAGE) if flow.counts.members > flow.counts.succeeded else []
     tx.load(load_member(part.data).awaited for part in parts)
     for part in parts:
@@ -120,13 +134,13 @@ def _call_off(tx: Transaction, flow: Run, part: Part) -> None:
         outcomes.tell(tx, run, interest)  # Its notice has yet to reach this flow.
     elif interest.state == PENDING and not interests.is_wanted(tx, run, but=flow.id):
         # The flow still waits: a body that has begun may succeed, and then need its undo.
-        lifecycle.revoke(tx, run, flow.frees_key)
+        lifecycle.revoke(tx, run, flow.frees_key, flow.retired)
     elif interest.state == PENDING:
         interest = outcomes.mark(tx, interest, replace(listed, state=REVOKED, task=run.task))
         interests.save(tx, run, replace(interest, withdrawn=True))
     elif interest.state == FAILURE and is_abandoned(tx, run, flow.id):
         interests.save(tx, run, outcomes.mark(tx, interest, replace(listed, state=PENDING, error=None)))
-        lifecycle.revoke(tx, run, flow.frees_key)
+        lifecycle.revoke(tx, run, flow.frees_key, flow.retired)
     elif interest.state == REVOKED and run.phase is Phase.CANCELLED and not run.superseded:
         lifecycle.revoke(tx, run, flow.frees_key)
     elif interest.state == FAILURE:
@@ -137,6 +151,27 @@ def is_abandoned(tx: Transaction, run: Run, but: str = "") -> bool:
     """It has failed and nobody wants it, so a retry of all failures must not pick it up."""
     failed = run.phase is Phase.FAILED and not (run.unknown or run.superseded or isinstance(run, Damaged))
     return failed and not interests.is_wanted(tx, run, but=but)
+
+
+def failures(tx: Transaction, flow: Run) -> dict[str, Member]:
+    """A page of a flow's failed and revoked members, by slot. Their runs are read along with them."""
+    counts = {FAILURE: flow.counts.failed, REVOKED: flow.counts.cancelled}
+    tags = [state for state, count in counts.items() if count]
+    found = {part.name: load_member(part.data) for tag in tags for part in tx.tagged(flow.id, [tag], -1, PAGE)}
+    tx.load(member.awaited for member in found.values())
+    return found
+
+
+def catch_up(tx: Transaction, flow: Run, failed: Mapping[str, Member]) -> bool:
+    """Before a flow acts on failures: hear of those that run again, but whose notice is still on its way.
+
+    Returns whether there were any.
+    """
+    for slot, copy in failed.items():
+        shared = (run := tx.peek(copy.awaited, Run)) and run.counts.joined and tx.get(run.id, Run)
+        if shared and (interest := interests.find(tx, shared, flow.id, slot)):
+            outcomes.tell(tx, shared, interest)
+    return any(member(tx, flow, slot) != copy for slot, copy in failed.items())
 
 
 def error_of(member: Member) -> Failure:

@@ -9,6 +9,8 @@ from . import lifecycle, values
 from .schedule import due_time, expiry_time, schedule
 from .transaction import Transaction
 
+_MAY_POSTPONE = (Sender.CALL, Sender.BULK)
+
 
 def merge(tx: Transaction, run: Run, spec: JobSpec) -> None:
     if isinstance(run, Task) and spec.ttl == 0 and run.phase not in (Phase.RUNNING, Phase.PARKED):
@@ -26,7 +28,7 @@ def _due(tx: Transaction, run: Run, spec: JobSpec) -> int:
         # Rounded up, so that a stream of calls writes the row a few times a second and not for each call.
         step = min(SECOND, round(spec.delay * SECOND) // 50) + 1
         return max(run.due, min(due - due % -step, run.deadline))
-    moves = spec.ttl != 0 and spec.sender is not Sender.FLOW and not spec.repeats_since and run.due > tx.now
+    moves = spec.ttl != 0 and spec.sender in _MAY_POSTPONE and not spec.repeats_since and run.due > tx.now
     # A call with the same countdown is a duplicate, such as a second click. It does not ask for a later time.
     return due if moves and (spec.at or spec.delay != run.delay) else min(due, run.due)
 

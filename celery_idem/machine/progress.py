@@ -7,7 +7,7 @@ from ..errors import Deadlock, JobNotFound
 from ..model.interests import Member
 from ..model.rows import PENDING, SUCCESS, Lane, Phase
 from ..model.runs import Mode, Run
-from ..model.specs import JobSpec
+from ..model.specs import JobSpec, Sender
 from ..model.stored import encode
 from ..model.workflows import CALL, Call, Wait, Workflow
 from ..stores import Part
@@ -25,6 +25,7 @@ class Send(Struct):
     position: int
     spec: JobSpec | None = None
     run: str = ""
+    is_delay: bool = False  # It comes from `.delay()`, which raises if the key was revoked.
 
 
 class Progress(Struct):
@@ -90,7 +91,7 @@ def _park(tx: Transaction, flow: Workflow, wait: Wait) -> None:
 def _is_stale(tx: Transaction, flow: Run, seen: list[tuple[str, int, Member]]) -> bool:
     """If someone has revived a step since the pass saw it fail, the workflow gets a new pass instead."""
     assert isinstance(flow, Workflow)
-    if all(members.member(tx, flow, slot) == step for slot, _, step in seen):
+    if not members.catch_up(tx, flow, {slot: step for slot, _, step in seen}):
         return False
     _park(tx, flow, Wait())
     return True
@@ -107,8 +108,7 @@ def _retire(tx: Transaction, run: Run) -> None:
     """A retry of all failures must not charge a card after the workflow has moved on to another way to pay."""
     if members.is_abandoned(tx, run):
         error = run.error
-        lifecycle.revoke(tx, run)
-        run.frees_key = True
+        lifecycle.revoke(tx, run, free=True, retired=True)
         if run.ended:
             run.error = error
 
@@ -123,7 +123,11 @@ def _send(tx: Transaction, flow: Workflow, send: Send, is_new: bool, is_awaited:
         call = Call(kind="next_run", name=Lane.parse(run.lane).task, done=True, value=run.id)
         tx.put(Part(flow.id, send.slot, CALL, send.position, encode(call)))
     elif send.spec:
-        members.send(tx, flow, send.slot, send.position, send.spec, before)
+        if flow.interrupted is not None:
+            _free_if_called_off(tx, flow, send.spec.key)
+        # A `.delay()` that has returned a job on an earlier pass must return one again.
+        sender = Sender.WORKFLOW if send.is_delay and not (before and before.run) else Sender.FLOW
+        members.send(tx, flow, send.slot, send.position, replace(send.spec, sender=sender), before)
     elif before:
         members.send_again(tx, flow, interest, before.awaited)
     elif found := tx.get(send.run, Run):
@@ -137,3 +141,12 @@ def _send(tx: Transaction, flow: Workflow, send: Send, is_new: bool, is_awaited:
             outcomes.join(tx, found, interest)
     else:
         outcomes.mark_refused(tx, interest, JobNotFound(f"There is no job {send.run}"), Member(run=send.run))
+
+
+def _free_if_called_off(tx: Transaction, flow: Workflow, key: str) -> None:
+    """A handler may need a job that the revocation has just called off, such as the release of a room."""
+    run = submit.latest(tx, key, guess=True)
+    if run and run.phase is Phase.CANCELLED and flow.interrupted is not None:
+        own = (interest.position for interest in interests.each(tx, run) if interest.flow == flow.id)
+        if any(position < flow.interrupted for position in own):
+            lifecycle.revoke(tx, run, free=True)

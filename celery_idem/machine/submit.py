@@ -54,8 +54,10 @@ def state_of(tx: Transaction, run: Run | None, spec: JobSpec | None) -> State:
         _check_unscoped(tx, spec)
     elif run and spec and state is not State.UNDOING and (spec.ttl or state is not State.RUNNING):
         conflicts.check_headers(tx, run, spec)
-    if isinstance(run, Workflow) and state is not State.FREE:
-        run.refuse_going_back()
+    if run and spec and spec.second_try and state is State.SUCCEEDED:
+        conflicts.check_not_undone(tx, run)
+    if isinstance(run, Workflow) and (run.frees_key or state is not State.FREE) and (refusal := run.why_not_again()):
+        raise FlowError(refusal)
     return state
 
 
@@ -72,7 +74,8 @@ def _check_unscoped(tx: Transaction, spec: JobSpec) -> None:
 
 def _state_of(tx: Transaction, run: Run, spec: JobSpec | None) -> State:
     if not run.ended:
-        return State.RUNNING if run.phase in (Phase.RUNNING, Phase.PARKED) else State.WAITING
+        # A workflow that was revoked with `free=True` waits for a worker to run its handler.
+        return State.RUNNING if run.phase in (Phase.RUNNING, Phase.PARKED) or run.frees_key else State.WAITING
     if run.unknown:
         return State.UNKNOWN
     if run.phase is Phase.FAILED:
@@ -104,6 +107,8 @@ def submit(tx: Transaction, spec: JobSpec, force: bool = False) -> tuple[Run, bo
     action = TABLE[state][Event.CHANGE if run and state is State.RUNNING and _needs_another_run(run, spec) else event]
     spec = merge.latest_call(tx, run, spec) if spec.made_at else spec
     if run and action is not CREATE:
+        if _is_closed(run) and not force:
+            _refuse(run, spec)
         _apply(tx, action, run, spec, force)
         if run.id != spec.id:
             tx.unclosed += spec.announced_calls()
@@ -157,20 +162,22 @@ def _hasten_undo(tx: Transaction, step: Task) -> None:
 def send(tx: Transaction, spec: JobSpec) -> tuple[Run, bool]:
     """As `submit`, for a sender, who never withdraws."""
     run, merged = submit(tx, spec)
-    if merged and run.revoked and not run.succeeded:
-        _refuse(run, spec)
-    else:
-        run.sent = True
+    run.sent = run.sent or not (merged and _is_closed(run))
     if merged:
         tx.add(run.id, _DUPLICATE)
         tx.signal("merged", run)
     return run, merged
 
 
+def _is_closed(run: Run) -> bool:
+    """It has been revoked, although its body, an undo or a workflow's handler may still have to end."""
+    return (run.revoked and not run.succeeded) or (isinstance(run, Workflow) and run.interrupted is not None)
+
+
 def _refuse(run: Run, spec: JobSpec) -> None:
     """A caller has to hear that its call will not run, unless it may only be repeating one that was revoked."""
     repeated = spec.outdates == run.id or 0 < spec.repeats_since <= run.time
-    if spec.sender is Sender.CALL and not repeated:
+    if spec.sender is Sender.WORKFLOW or (spec.sender is Sender.CALL and not repeated):
         raise Cancelled(f"{run} was revoked, so its key is closed. Retry that job, or revoke it with free=True.")
 
 
@@ -201,8 +208,10 @@ def send_unattended(tx: Transaction, spec: JobSpec) -> Run:
         return send(tx, spec)[0]
     except (KeyConflict, DamagedRecord, FlowError, Cancelled) as error:
         # The job has a key of its own, so a retry that ran it would get round the very rule that refused the call.
-        key, failure = digest("refused", spec.key, spec.fingerprint), Failure.of(type(error), str(error))
-        return send(tx, replace(spec, key=key, sender=Sender.FLOW, error=failure, stays_failed=True))[0]
+        # With `ttl=0`, the next refusal shows even if a person has resolved or revoked this one.
+        key = digest("refused", spec.key, spec.fingerprint, spec.headers)
+        refused = replace(spec, key=key, ttl=0, sender=Sender.FLOW, error=Failure.of(type(error), str(error)))
+        return send(tx, replace(refused, stays_failed=True))[0]
 
 
 def deliver(tx: Transaction, spec: JobSpec) -> str:

@@ -238,8 +238,9 @@ class Transaction:
             self.add(part.owner, _MOVES[old_tag, part.tag])
             if old_tag == PENDING:
                 self._ended_members.add(part.owner)
-            elif part.tag == PENDING and not self._cannot_end(part.owner):
-                self._touched.add(part.owner)  # Someone may be about to end it, having seen no open member.
+            elif part.tag == PENDING and (old_tag or not self._cannot_end(part.owner)):
+                # Someone may be about to end it, having seen no open member, or to send this failed member again.
+                self._touched.add(part.owner)
 
     def _cannot_end(self, id: str) -> bool:
         """A batch ends only once its stored count is 0, and getting there changes the version that is checked."""

@@ -7,7 +7,7 @@ from ..model.keys import digest, new_id
 from ..model.rows import SUCCESS, Lane, Phase
 from ..model.runs import Chain, Task
 from ..model.specs import JobSpec, load_spec
-from . import interests, lifecycle, members, outcomes, steps, submit, values
+from . import interests, lifecycle, lines, members, outcomes, steps, submit, values
 from .transaction import Transaction
 
 
@@ -42,6 +42,7 @@ def _send(tx: Transaction, chain: Chain, position: int, step: Member, run: Task 
         run.undo = id
     if isinstance(undo, Task):
         undo.undoes = step.run
+        lines.put_undo_first(tx, undo)
         if undo.succeeded:
             lifecycle.finish_undo(tx, undo)
     return id

@@ -112,8 +112,8 @@ def prepare_retry(tx: Transaction, run: Run, rewind: bool | None) -> None:
             step = load_member(part.data)
             outcomes.mark(tx, interest_in(run, part.name, part.position, step.state), replace(step, withdrawn=False))
         run.abandoned, run.interrupted = (*run.abandoned, (run.handler, run.size)), None
-    elif rewind is None or run.phase is Phase.CANCELLED:
-        run.refuse_going_back()
+    elif (rewind is None or run.phase is Phase.CANCELLED) and (refusal := run.why_not_again()):
+        raise FlowError(refusal)
     run.handled, run.handler = "", None
 
 

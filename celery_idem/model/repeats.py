@@ -18,7 +18,7 @@ def is_remembered(spec: JobSpec) -> bool:
 def asked_twice(spec: JobSpec) -> BadArguments:
     return BadArguments(
         f"A chain asks twice for the same job of {Lane.parse(spec.lane).task}, which would run only once. "
-        "Give the two steps different arguments or idempotency keys, or give the task key=PER_CALL or ttl=0."
+        "Give the two steps different arguments or idempotency keys, or give the task ttl=0 or the key PER_CALL."
     )
 
 

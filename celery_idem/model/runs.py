@@ -79,6 +79,7 @@ class Run(Record):
     unbound: Failure | None = None  # Why it must not run, such as that it could not take that result.
     mode: Mode = Mode.RUN
     delay: float = 0  # The countdown of the call that set its time.
+    second_try: bool = False  # It repeats a step that was undone, or was sent by a job that does.
 
     sent: bool = field(default=True, name="s")  # Someone wants it who will never withdraw, as a sender does not.
     interests: tuple[Interest, ...] = field(default=(), name="i")  # The first few. Any others are parts.
@@ -87,6 +88,7 @@ class Run(Record):
     identity: str = ""  # Stands for `result` in keys.
     error: Failure | None = None
     frees_key: bool = False  # It was revoked or has expired, but the next call may run.
+    retired: bool = False  # No person has revoked it, but a flow that has gone on without it.
     history: tuple[Attempt, ...] = field(default=(), name="h")
     attempts: int = field(default=0, name="c")  # Used since it was last revived.
     crashes: int = 0

@@ -35,6 +35,7 @@ class Sender(str, enum.Enum):
     FLOW = "flow"  # It never postpones a job.
     BULK = "bulk"
     CALL = "call"  # It is told if its key was revoked.
+    WORKFLOW = "workflow"  # `.delay()` in a workflow. It is told too, but never postpones a job.
 
 
 class Failure(Struct, frozen=True, array_like=True):
@@ -99,6 +100,7 @@ class JobSpec(Stored):
     made_at: int = 0  # With `ttl=0` and a `key`, where calls differ and the last one counts.
     sender: Sender = Sender.FLOW
     repeats_since: int = 0  # Its sender is a job that may have made the same call on an attempt since this time.
+    second_try: bool = False  # As on Run.
     expires_in: float | None = None
     expires_at: int = 0
     outdates: str = ""  # A run whose success does not count, such as that of a job which sends its own key.

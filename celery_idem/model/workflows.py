@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import field
 
-from ..errors import FlowError, OutcomeUnknown
+from ..errors import OutcomeUnknown
 from .interests import Member
 from .rows import PENDING, Phase
 from .runs import Record, Task
@@ -60,11 +60,12 @@ class Workflow(Task, tag="workflow"):
     def has_members(self) -> bool:
         return True
 
-    def refuse_going_back(self) -> None:
+    def why_not_again(self) -> str:
+        """Why it may be neither sent again nor retried, if it may not."""
         if self.handler is None or not self.ended or self.succeeded or (self.resumable and self.phase is Phase.FAILED):
-            return
+            return ""
         go_on = " retry(rewind=False) goes on from where it stopped." if self.phase is Phase.FAILED else ""
-        raise FlowError(
+        return (
             f"{self} has acted on an error or on being revoked, as with a refund, so going back may not be safe. "
             f"Check what it did: retry(rewind=True) then runs the failed step again.{go_on}"
         )

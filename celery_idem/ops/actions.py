@@ -2,21 +2,19 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from time import monotonic
-from typing import TypeVar
 
 from ..api.queries import PAGE, Cursor, Selection, why_not_in_bulk
-from ..errors import BadArguments, FlowError, InProgress, JobNotFound, OutcomeUnknown, Superseded
-from ..machine import actions, interests, upkeep
+from ..errors import BadArguments, FlowError, InProgress, JobNotFound, Superseded
+from ..machine import actions, interests
 from ..machine.transaction import Transaction
 from ..model import codec
 from ..model.rows import WAITING, Phase
 from ..model.runs import Chain, Run, Task
-from ..model.specs import Failure
 from ..runtime.calls import is_idempotent
 from ..runtime.eager import eagerly
 from ..runtime.engine import Engine
@@ -24,7 +22,6 @@ from . import lists, search
 from .effects import Effect, Report, observe, observe_dropped
 from .overview import Overview
 
-T = TypeVar("T")
 DONE = {"retry": "Retried", "revoke": "Revoked", "forget": "Forgot", "resolve": "Resolved"}
 WARNINGS = {
     "retry": "Failed and revoked jobs run again, and those that wait for a time run now.",
@@ -61,21 +58,6 @@ class Action:
             return actions.retry(tx, job, self.rewind)
         return actions.revoke(tx, job) if self.name == "revoke" else actions.forget(tx, job)
 
-    def _preview(self, decide: Callable[[Transaction], T]) -> T:
-        """A flow that cannot be advanced here, as when this process lacks its next task, is left to a worker."""
-        stuck: dict[str, Failure | None] = {}
-
-        def advanced(tx: Transaction) -> T:
-            value = decide(tx)
-            upkeep.advance_notified(tx, stuck)
-            return value
-
-        while True:
-            try:
-                return self.engine.preview(advanced)
-            except upkeep.Stuck as error:
-                stuck[error.record.id] = None
-
     # Jobs that were picked one by one.
 
     def foresee(self, ids: Sequence[str]) -> Effect:
@@ -98,10 +80,7 @@ class Action:
         except JobNotFound as error:
             effect.skipped[id] = str(error)
             return None
-        step = lists.culprit(self.engine, job) if self.name in ("retry", "resolve") else None
-        if step and self.name == "resolve" and step.unknown:
-            effect.skipped[id] = f"{job} waits for {step}, whose outcome is unknown. Resolve or retry that step."
-        elif step and self.name == "retry" and self._fails_again(job):
+        if self.name == "retry" and (step := lists.culprit(self.engine, job)) and self._fails_again(job):
             effect.skipped[id] = f"Nothing in {job} would run: it waits for {step}. Resolve or retry that step."
         return None if id in effect.skipped else job
 
@@ -120,7 +99,7 @@ class Action:
             with eagerly(self.engine):
                 tx, refusals, flows = self.engine.transact(decide).value
         else:
-            tx, refusals, flows = self._preview(decide)
+            tx, refusals, flows = self.engine.preview(decide)
         changed = [id for id, refusal in refusals.items() if not refusal]
         effect.skipped.update((id, refusal) for id, refusal in refusals.items() if refusal)
         self._observe(tx, changed, effect)
@@ -159,7 +138,7 @@ class Action:
 
         while True:
             page, more = lists.first(selection, PAGE, seconds)
-            tx, reasons = self._preview(decide)
+            tx, reasons = self.engine.preview(decide)
             self._observe(tx, [id for id, reason in reasons.items() if not reason], effect)
             effect.skipped.update((id, reason) for id, reason in reasons.items() if reason)
             seen += len(page)
@@ -189,10 +168,10 @@ class Action:
             yield place
 
     def _bulk_refusal(self, tx: Transaction, job: Run, selection: Selection) -> str:
-        unknown = job.has_members and job.error and job.error.is_a(OutcomeUnknown) and job.phase is Phase.FAILED
         if self.name == "retry" and (reason := why_not_in_bulk(tx, job)):
             return reason
-        if unknown and (self.name == "resolve" or (self.name == "retry" and job.counts.failed <= 1)):
+        stays_failed = self.name == "retry" and job.phase is Phase.FAILED and job.counts.failed <= 1
+        if (stays_failed or self.name == "resolve") and actions.unknown_step(tx, job):
             return "the outcome of a step is unknown, so act on that step"
         # A flow has its failed step's error, and resolving it too would skip the steps after that one.
         if self.name == "resolve" and job.has_members and job.task != selection.task:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from ..api.events import Event
 from ..api.job import get_job, remembered
-from ..errors import BadArguments, FlowError, IdemError
+from ..errors import BadArguments, IdemError
 from ..machine.transaction import list_parts
 from ..model import codec
 from ..model.interests import Member, load_member
@@ -60,7 +60,7 @@ def story(engine: Engine, flow: Run, before: int | None = None) -> Story | None:
             calls.append(_step(engine, number, entry, load_run(rows[entry.run]) if entry.run in rows else None))
         else:
             calls.append(_call(engine, number, entry, masks))
-    return Story(calls, first, waiting(engine, flow), _needs_rewind(flow))
+    return Story(calls, first, waiting(engine, flow), bool(flow.why_not_again()))
 
 
 def _step(engine: Engine, number: int, step: Member, own: Run | None) -> CallLine:
@@ -100,14 +100,6 @@ def _time(engine: Engine, time: int) -> str:
     return f"{moment(time):%Y-%m-%d %H:%M:%S} UTC ({relative(time, engine.clock.now())})"
 
 
-def _needs_rewind(flow: Workflow) -> bool:
-    try:
-        flow.refuse_going_back()
-    except FlowError:
-        return True
-    return False
-
-
 def waiting(engine: Engine, flow: Workflow) -> Waiting | None:
     wait = flow.wait if flow.phase is Phase.PARKED and not flow.revoked else None
     if not wait or not (part := engine.store.parts(flow.id, [slot := wait.member or wait.call]).get(slot)):
@@ -126,7 +118,7 @@ def waiting(engine: Engine, flow: Workflow) -> Waiting | None:
 
 
 def why(engine: Engine, flow: Workflow) -> str:
-    if _needs_rewind(flow):
+    if flow.why_not_again():
         return "It has acted on an error or on being revoked. Check what it did: only a rewind runs that step again."
     if not (found := waiting(engine, flow)):
         return ""

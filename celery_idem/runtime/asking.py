@@ -37,7 +37,7 @@ class Asked:
                 raise BadArguments(
                     f"{self._flow} asks twice for the same job of {subject(job)}. Skipping it would lose a step, and "
                     "running it may repeat an effect. Add an argument that tells the two apart, such as the number "
-                    "of the round, or give the task key=PER_CALL or ttl=0."
+                    "of the round, or give the task ttl=0 or the key PER_CALL."
                 )
             self._slots[job.key] = slot
 

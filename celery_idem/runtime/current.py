@@ -52,6 +52,7 @@ def note_sender(spec: JobSpec) -> None:
     """Say which job sends this, if any. One that sends its own key is asking for one more run."""
     if sender := running.get():
         spec.parent, spec.repeats_since = sender.job.id, _repeats_since(sender.job, sender.engine.settings.lease)
+        spec.second_try = sender.job.second_try
         if spec.key == sender.job.key:
             spec.outdates = sender.job.id
         for step in spec.steps:

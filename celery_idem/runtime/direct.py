@@ -40,7 +40,8 @@ class DirectCall:
         may_merge = self.spec.scope is None and not self.spec.numbered
         if may_merge and (headers := with_app_headers(config.task.app, config.name, args, kwargs, {})):
             self.spec.headers = codec.dumps(headers, what="The headers")
-        self.spec.parent = caller.job.id if (caller := running.get()) else ""
+        if caller := running.get():
+            self.spec.parent, self.spec.second_try = caller.job.id, caller.job.second_try
         self.objects = (list(args), dict(kwargs)) if self.spec.numbered else None
 
 

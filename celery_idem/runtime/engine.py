@@ -191,14 +191,22 @@ class Engine:
                     time.sleep(pause)
 
     def preview(self, decide: Callable[[Transaction], T]) -> T:
-        """What a decision would come to now. Nothing is committed."""
+        """What a decision would come to now. Nothing is committed.
+
+        A flow that cannot be advanced here, as when this process lacks its next task, is left as it is.
+        """
         if not self._verified:
             self.verify()
-        tx = Tries(self.world._replace(store=joined.get() or self.store), ()).begin(self.clock.now())
-        tx.guessing = False
-        value = decide(tx)
-        upkeep.advance_notified(tx, {})
-        return value
+        tries = Tries(self.world._replace(store=joined.get() or self.store), ())
+        while True:
+            tx = tries.begin(self.clock.now())
+            tx.guessing = False
+            try:
+                value = decide(tx)
+                upkeep.advance_notified(tx, tries.stuck)
+                return value
+            except upkeep.Stuck as error:
+                tries.stuck[error.record.id] = None
 
     def _commit(self, tx: Transaction) -> tuple[list[Record], Reply]:
         """Returns the records as they are if the store has taken them, and its reply."""

@@ -29,6 +29,9 @@ class Errors:
         if isinstance(entry, Member):
             self._slots.append((error, slot))
 
+    def is_of_a_step(self, error: BaseException) -> bool:
+        return any(error is raised for raised, _ in self._slots)
+
     def handle(self, journal: Journal) -> list[tuple[str, Member | Call]]:
         """The function goes on. Returns the errors that this makes final, as they were seen."""
         seen, self._seen = self._seen, []

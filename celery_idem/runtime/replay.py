@@ -87,7 +87,7 @@ class Pass(Execution):
         except (Exception, Suspended) as error:
             self._errors.escaped = error
             is_revocation = isinstance(error, Cancelled) and flow.interrupted is not None and not self._must_cancel
-            if not (self._suspended or self._fault or is_revocation):
+            if not (self._suspended or self._fault or (is_revocation and not self._errors.is_of_a_step(error))):
                 raise
         finally:
             if self._swallowed >= SWALLOWED:
@@ -125,11 +125,11 @@ class Pass(Execution):
             slot = self._match(spec)
             return self._outcome(slot, self._await(slot, self._send(slot, spec)))
 
-    def start(self, specs: Sequence[JobSpec]) -> list[str]:
+    def start(self, specs: Sequence[JobSpec], bulk: bool) -> list[str]:
         """Send jobs without waiting for them. Returns their ids."""
         with self._calling():
             slots = [self._match(spec) for spec in specs]
-            sent = [self._send(slot, spec) for slot, spec in zip(slots, specs, strict=True)]
+            sent = [self._send(slot, spec, is_delay=not bulk) for slot, spec in zip(slots, specs, strict=True)]
             if any(sent):
                 self._commit_progress()
             return [self._started(slot) for slot in slots]
@@ -294,7 +294,7 @@ class Pass(Execution):
             self._fail(error)
         return slot
 
-    def _send(self, slot: str, spec: JobSpec | None, run: str = "") -> bool:
+    def _send(self, slot: str, spec: JobSpec | None, run: str = "", is_delay: bool = False) -> bool:
         """Returns whether there is anything to commit."""
         if slot in self._journal.entries and (slot not in self._again or self._must_cancel):
             return False
@@ -302,7 +302,7 @@ class Pass(Execution):
         if spec:
             note_sender(spec)
             asking.hand_down(self, spec)
-        self._progress.sends.append(Send(slot, self._place(slot), spec, run))
+        self._progress.sends.append(Send(slot, self._place(slot), spec, run, is_delay))
         return True
 
     def _started(self, slot: str) -> str:
@@ -335,7 +335,8 @@ class Pass(Execution):
             with self._guarding():
                 return self.engine.patiently(partial(self.engine.decode, step.result))
         error = codec.load_error(error_of(step))
-        if step.state != REVOKED or self._holder.flow.interrupted is None:  # Otherwise the revocation called it off.
+        was_called_off = step.state == REVOKED and self._journal.positions[slot] < (self._holder.flow.interrupted or 0)
+        if not was_called_off:
             self._errors.raised(error, slot, step)
         raise error
 

@@ -37,7 +37,7 @@ def send(engine: Engine, specs: Sequence[JobSpec], here: bool = False, bulk: boo
     if workflow := replaying.get():
         if here:
             workflow.refuse("uses .apply(), which would run in its own worker. Call the task, or use .delay().")
-        return [Receipt(id) for id in workflow.start(specs)]
+        return [Receipt(id) for id in workflow.start(specs, bulk)]
     for spec in specs:
         spec.id = spec.id or new_id()
         spec.sender = Sender.BULK if bulk or spec.kind is Kind.RELAY else Sender.CALL

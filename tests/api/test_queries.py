@@ -5,7 +5,7 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from celery_idem import JobNotFound, Limit, RetryPolicy, chain, find_jobs, idempotent_task, step
+from celery_idem import JobNotFound, Limit, RetryPolicy, chain, find_jobs, get_job, idempotent_task, step
 from celery_idem.api.queries import ACTIONS, PAGE
 
 from ..support import ledger
@@ -151,3 +151,12 @@ def test_stopping_steps_in_bulk_spares_the_undos_that_it_sets_off(local, action)
     assert getattr(find_jobs(state="PENDING"), action)() == 1
     local.drain()
     assert ledger.values("echo") == ["charge", "refund"]
+
+
+@pytest.mark.stores("memory")
+def test_the_large_arguments_of_a_job_that_was_deleted_after_being_listed_are_not_found(local):
+    echo.delay("x" * 5000)
+    [listed] = find_jobs()
+    get_job(listed.id).forget()
+    with pytest.raises(JobNotFound):
+        assert listed.args

@@ -1,9 +1,10 @@
 """`revoke`, `retry`, `resolve`, `forget` and `reschedule` happen only if their transaction commits, and in order."""
 
 import pytest
+from celery.exceptions import NotRegistered
 from django.db import transaction
 
-from celery_idem import InProgress, KeyConflict, find_jobs, get_job
+from celery_idem import InProgress, KeyConflict, chain, find_jobs, get_job
 
 from ..machine.test_states import begin
 from ..support import ledger
@@ -79,3 +80,17 @@ def test_a_refusal_raises_at_the_call_or_becomes_a_failed_job(site, local):
             job.resolve()
     [failed] = find_jobs(state="FAILURE")
     assert (type(failed.result), end(), job.state) == (InProgress, True, "SUCCESS")
+
+
+@pytest.mark.stores("memory")
+def test_a_process_that_lacks_a_chains_next_task_can_resolve_its_step(site, local, monkeypatch):
+    def unknown_here(*args):
+        raise NotRegistered("tests.support.tasks.echo")
+
+    job = chain(broken.si("a"), echo.s()).delay()
+    local.drain()
+    with monkeypatch.context() as patch, transaction.atomic(site.alias):
+        patch.setattr(local.engine, "world", local.engine.world._replace(bind=unknown_here))
+        assert get_job(broken.si("a")).resolve("by hand")
+    local.run_for(10)
+    assert job.get() == "by hand"

@@ -92,3 +92,42 @@ def test_a_batch_waits_for_a_member_that_is_added_while_its_last_one_fails(local
         return rival
 
     at_every_point(local, play)
+
+
+def test_a_member_of_two_batches_adds_to_both_but_not_to_a_batch_further_up(local):
+    def open_two():
+        for name in ("first", "second"):
+            with Batch(name) as batch:
+                batch.add(member.si("shared"))
+            inner.append(batch.job)
+
+    inner = []
+    during.update(opener=open_two, shared=lambda: add("shared", "child"))
+    with Batch() as outer:
+        outer.add(member.si("opener"))
+    local.drain()
+    assert [job.get()["succeeded"] for job in (*inner, outer.job)] == [2, 2, 1]
+
+
+def test_a_member_of_two_batches_still_adds_when_one_of_them_is_revoked(local):
+    batches = [Batch(), Batch()]
+    for batch in batches:
+        with batch:
+            batch.add(member.si("shared"))
+    during["shared"] = lambda: (batches[0].job.revoke(), add("shared", "child"))
+    local.drain()
+    assert batches[1].job.get()["succeeded"] == 2
+
+
+def test_a_member_that_is_retried_while_its_open_batch_is_retried_is_counted_once(local):
+    def play(point, failing, waiting):
+        during[failing] = lambda: 1 / 0
+        with Batch() as batch:
+            batch.add([member.si(failing), member.si(waiting).set(countdown=1000)])
+        local.drain()
+        with rival_at(local.engine.store, point, next(batch.job.members("FAILURE")).retry) as rival:
+            batch.job.retry()
+        assert batch.job.status["failed"] == 0
+        return rival
+
+    at_every_point(local, play)

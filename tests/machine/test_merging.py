@@ -10,12 +10,14 @@ from celery_idem import (
     BadArguments,
     ConfigError,
     IdempotentTask,
+    InProgress,
     JobNotFound,
     Limit,
     RetryPolicy,
     chain,
     get_job,
     idempotent_task,
+    sleep,
 )
 from celery_idem.model.rows import Phase
 
@@ -23,6 +25,7 @@ from ..support import ledger
 from ..support.faults import assert_consistent
 from ..support.ledger import until
 from ..support.tasks import echo
+from ..support.workflows import scripted, start
 from .test_states import begin
 
 local_stores = pytest.mark.stores("memory", "redis", "postgres")
@@ -198,3 +201,16 @@ def test_on_workers_a_reminder_moves_and_edits_are_debounced(site):
     assert (ledger.values("reindex"), reminder.state) == ([8], "PENDING")
     assert get_job(echo.si("cancelled")).reschedule(countdown=0)
     assert until(lambda: ledger.values("echo")) == ["cancelled"]
+
+
+@pytest.mark.stores("memory")
+@pytest.mark.parametrize("kind", ["chain", "workflow"])
+def test_a_flow_can_be_rescheduled_until_it_begins_and_then_says_that_it_cannot(local, kind):
+    if kind == "chain":
+        job = chain(echo.si(1), echo.si(2).set(countdown=1000)).apply_async(countdown=50)
+    else:
+        job = start(lambda: [echo(1), sleep(1000)], countdown=50)
+        assert get_job(scripted.si("main")) == job
+    assert job.reschedule(countdown=100) and runs_after(local, 100)
+    with pytest.raises(InProgress, match="has begun"):
+        job.reschedule(countdown=0)

@@ -323,8 +323,11 @@ class Orders(Driver):
             assert self.balance(charge, refund) == 1, f"{job} runs for an order that is not paid"
 
     def is_for_an_order(self, job):
-        above = self.engine.transact(lambda tx: list(interests.ancestors(tx, job, open_only=True))).value
-        return any(isinstance(flow, Chain) and flow.undos for flow in above)
+        def is_awaited(tx, run):
+            flows = filter(None, (interests.flow_of(tx, i) for i in interests.each(tx, run) if i.state == "PENDING"))
+            return any((isinstance(flow, Chain) and flow.undos) or is_awaited(tx, flow) for flow in flows)
+
+        return self.engine.transact(lambda tx: is_awaited(tx, job)).value
 
     def ended(self, claimed, outcome):
         done = self.record(claimed, outcome)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from celery_idem import Batch, ConfigError, Limit, RetryPolicy, chain, idempotent_task, step, workflow
+from celery_idem import Batch, ConfigError, Limit, RetryPolicy, chain, get_job, idempotent_task, step, workflow
 from celery_idem.errors import StoreBusy
 from celery_idem.model.limiters import LIMITERS
 from celery_idem.ops.details import why
@@ -10,6 +10,7 @@ from celery_idem.ops.overview import Overview
 
 from ..support.crowd import counted, lanes, together, work
 from ..support.faults import DAY, assert_empties, intercepted
+from ..support.tasks import broken
 
 LINE = Limit(ordered=True, per="customer", name="ledger")
 applied, failures, during = [], {}, {}
@@ -222,3 +223,26 @@ def test_a_direct_call_raises_and_a_wrong_ordered_limit_is_refused(local):
     with pytest.raises(ConfigError, match="cannot have an ordered limit"):
         local.configure({"tasks": {"x": {"limit": [Limit(ordered=True), Limit(rate="1/s")]}}})
     assert applied == []
+
+
+@pytest.mark.parametrize("retried", ["undo", "chain", "chain, with the undo forgotten"])
+def test_an_undo_that_was_stopped_goes_in_front_of_the_run_that_waits_for_it(local, retried):
+    apply.pause()
+    job = chain(step(once.si("a", "charge"), undo=apply.si("a", "refund")), broken.si("ship")).delay()
+    local.drain()
+    again, undo = once.delay("a", "charge"), get_job(apply.si("a", "refund"))
+    later = once.delay("a", "later")
+    undo.forget() if "forgotten" in retried else undo.revoke()
+    apply.resume()
+    (undo if retried == "undo" else job).retry()
+    again.retry()
+    local.drain()
+    assert (applied[:4], later.state) == (["charge", "refund", "charge", "later"], "SUCCESS")
+
+
+def test_a_job_that_is_rescheduled_keeps_its_place(local):
+    first, second = apply.delay("a", 1), apply.apply_async(("a", 2), countdown=500)
+    assert first.reschedule(countdown=100) and second.reschedule(countdown=0)
+    assert local.drain() == 0
+    local.advance(101)
+    assert (local.drain(), applied) == (2, [1, 2])

@@ -46,6 +46,9 @@ FOUND_LATER = {
     "first takes a result": lambda: chain(echo.si(7), attempt.s(), attempt.si(7), echo.si(2)),
     "second is nested": lambda: chain(attempt.si(7), chain(echo.s(), attempt.s()), echo.si(2)),
     "first is nested": lambda: chain(chain(echo.si(7), attempt.s()), attempt.s(), echo.si(2)),
+    "second is in a group": lambda: chain(attempt.si(7), group(echo.s(), chain(attempt.s())), echo.si(2)),
+    "second is a member": lambda: chain(attempt.si(7), group(attempt.s()), echo.si(2)),
+    "first is in a group": lambda: chain(echo.si(7), group(attempt.s()), attempt.si(7), echo.si(2)),
 }
 
 
@@ -79,7 +82,7 @@ def test_a_step_that_turns_out_equal_ends_one_of_celerys_chains(local, between):
     celery.chain(attempt.si(7), attempt.si(8), between.si(7), attempt.s(), echo.si(2)).delay()
     local.drain()
     [refused] = find_jobs(attempt, "FAILURE")
-    assert re.search(REFUSAL, str(refused.result))
+    assert re.search(REFUSAL, refused.snapshot.error.message)  # As the dashboard shows it, after masking.
     assert (ledger.values("attempt"), 2 in ledger.values("echo")) == ([7, 8], False)
     find_jobs(state="FAILURE").retry()
     local.drain()

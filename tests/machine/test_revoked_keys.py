@@ -4,11 +4,12 @@ import pytest
 from celery.exceptions import Ignore
 from django.db import transaction
 
-from celery_idem import Batch, Cancelled, Event, RetryPolicy, chain, get_job, group, idempotent_task
+from celery_idem import Batch, Cancelled, Event, FlowError, RetryPolicy, chain, get_job, group, idempotent_task, sleep
 
 from ..support import ledger
 from ..support.faults import assert_consistent
 from ..support.tasks import echo
+from ..support.workflows import start
 from .test_states import begin, fragile
 
 pytestmark = pytest.mark.stores("memory", "redis", "postgres")
@@ -118,3 +119,121 @@ def test_a_refusal_after_the_commit_is_a_failed_job(site, local):
     with transaction.atomic(site.alias):
         job = remind.delay("a")
     assert (job.state, type(job.result), local.drain()) == ("FAILURE", Cancelled, 0)
+
+
+@pytest.mark.stores("memory")
+@pytest.mark.parametrize("action", ["resolve", "revoke"])
+def test_a_refusal_after_the_commit_is_seen_although_an_earlier_one_was_cleared_away(site, local, action):
+    remind.delay("a").revoke()
+    for _ in range(2):
+        with transaction.atomic(site.alias):
+            job = remind.delay("a")
+        assert job.state == "FAILURE"
+        getattr(job, action)()
+
+
+@pytest.mark.stores("memory")
+def test_freeing_the_key_of_a_job_that_was_ignored_does_not_change_how_it_ended(local):
+    job = ignores.delay("a")
+    local.drain()
+    before = job.state, job.ended_at
+    assert job.revoke(free=True) and not ignores.delay("a").duplicate
+    assert (job.state, job.ended_at) == before
+
+
+@pytest.mark.stores("memory")
+@pytest.mark.parametrize("method", ["__call__", "delay"])
+def test_a_workflow_is_told_of_a_revoked_key_and_its_retry_runs_that_job(local, method):
+    remind.delay("a").revoke()
+    job = start(lambda: bool(getattr(remind, method)("a")))
+    local.drain()
+    assert (job.state, type(job.result)) == ("FAILURE", Cancelled)
+    job.retry()
+    local.drain()
+    assert (job.state, ledger.values("remind")) == ("SUCCESS", ["a"])
+
+
+@pytest.mark.stores("memory")
+def test_a_workflow_that_publishes_to_a_revoked_key_goes_on(local):
+    remind.delay("a").revoke()
+    job = start(lambda: len(announced.publish("a")))
+    local.drain()
+    assert job.get() == 1
+
+
+@pytest.mark.stores("memory")
+def test_a_workflow_that_handles_a_flows_error_leaves_its_revoked_step_closed(local):
+    def carry_on():
+        try:
+            chain(remind.si("a")).delay().get()
+        except Cancelled:
+            echo("instead")
+
+    remind.delay("a").revoke()
+    start(carry_on)
+    local.drain()
+    with pytest.raises(Cancelled):
+        remind.delay("a")
+
+
+@pytest.mark.stores("memory")
+@pytest.mark.parametrize(("name", "state", "ran"), [("own", "REVOKED", ["own"]), ("closed", "FAILURE", [])])
+def test_a_handler_runs_the_job_that_was_called_off_and_fails_on_one_that_a_person_revoked(local, name, state, ran):
+    def hold():
+        remind.apply_async(["own"], countdown=1000)
+        try:
+            sleep(500)
+        except Cancelled:
+            remind(name)
+
+    remind.delay("closed").revoke()
+    job = start(hold)
+    local.drain()
+    job.revoke()
+    local.drain()
+    assert (job.state, ledger.values("remind")) == (state, ran)
+
+
+def refunds_if_revoked():
+    echo("charge")
+    try:
+        sleep(500)
+    except Cancelled:
+        echo("refund")
+        raise
+    echo("ship")
+
+
+@pytest.mark.stores("memory")
+def test_a_call_is_refused_while_the_handler_of_a_revoked_workflow_runs(local):
+    job = start(refunds_if_revoked)
+    local.drain()
+    job.revoke()
+    with pytest.raises(Cancelled):
+        start(refunds_if_revoked)
+
+
+@pytest.mark.stores("memory")
+@pytest.mark.parametrize("at_once", [False, True])
+def test_freeing_a_workflow_does_not_let_its_next_run_ship_what_its_handler_refunded(local, at_once):
+    job = start(refunds_if_revoked)
+    local.drain()
+    job.revoke(free=True)
+    again = start(refunds_if_revoked) if at_once else None
+    local.run_for(1000)
+    with pytest.raises(FlowError, match="rewind"):
+        again.get(0) if again else start(refunds_if_revoked)
+    assert ledger.values("echo") == ["charge", "refund"]
+
+
+@pytest.mark.stores("memory")
+def test_a_freed_workflow_that_has_no_handler_runs_again(local):
+    def reminder():
+        return sleep(500) or echo("remind")
+
+    job = start(reminder)
+    local.drain()
+    job.revoke(free=True)
+    again = start(reminder)
+    local.run_for(1000)
+    assert (job.state, again.get()) == ("REVOKED", "remind")

@@ -1,15 +1,20 @@
 """What many flows share is stored once, and costs the last of them what it cost the first."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from celery_idem import chain, group, idempotent_task
+from celery_idem import chain, get_job, group, idempotent_task
+from celery_idem.machine import actions
+from celery_idem.model.runs import Run
 from celery_idem.model.stored import encode
 
 from ..support import ledger
 from ..support.faults import DAY, assert_consistent, assert_empties, intercepted
 from ..support.tasks import broken, echo
+from ..support.workflows import start
+from .test_states import begin
 
 local_stores = pytest.mark.stores("memory", "redis", "postgres")
 LARGE = 250_000
@@ -115,3 +120,41 @@ def test_on_a_worker_a_result_of_megabytes_reaches_a_large_group(site):
     site.configure({"lease": 30}, imports=[__name__])
     site.worker(concurrency=1)
     assert chain(load.si(2_500_000), group(use.s(i) for i in range(40))).delay().get(120) == [2_500_000] * 40
+
+
+def retry_and_die(local, monkeypatch, job):
+    """The process that retries the job dies before it has told the flows whose interests are in parts."""
+    with monkeypatch.context() as patch:
+        patch.setattr(local.engine, "run_due", lambda ids: None)
+        local.engine.transact(lambda tx: actions.retry(tx, tx.get(job.id, Run)))
+
+
+@pytest.mark.stores("memory")
+def test_a_group_does_not_fail_on_a_member_that_has_been_retried_before_it_was_told(local, monkeypatch):
+    monkeypatch.setattr("celery_idem.machine.interests.INLINE", 0)
+    job = group(broken.si("shared"), quiet.si(1)).delay()
+    end = begin(local, get_job(quiet.si(1)))
+    local.drain()
+    retry_and_die(local, monkeypatch, get_job(broken.si("shared")))
+    end()
+    assert job.state == "STARTED"
+    ledger.set_flag("mended")
+    local.drain()
+    assert job.state == "SUCCESS"
+
+
+@pytest.mark.stores("memory")
+def test_a_workflow_does_not_handle_the_error_of_a_step_that_was_retried_before_it_was_told(local, monkeypatch):
+    def order():
+        try:
+            return broken("ship")
+        except ValueError:
+            with ThreadPoolExecutor(1) as operator:
+                operator.submit(lambda: retry_and_die(local, monkeypatch, get_job(broken.si("ship")))).result()
+            ledger.set_flag("mended")
+            return echo("refund")
+
+    monkeypatch.setattr("celery_idem.machine.interests.INLINE", 0)
+    job = start(order)
+    local.drain()
+    assert (job.get(), ledger.values("echo")) == ("ship", [])

@@ -4,6 +4,7 @@ import pytest
 
 from celery_idem import (
     Cancelled,
+    FlowError,
     InProgress,
     JobNotFound,
     OutcomeUnknown,
@@ -11,6 +12,7 @@ from celery_idem import (
     chain,
     current_job,
     get_job,
+    group,
     idempotent_task,
 )
 from celery_idem.errors import StoreUnavailable
@@ -317,3 +319,16 @@ def test_the_next_run_expires_only_with_the_last_of_its_calls(local):
     local.advance(10)
     local.drain()
     assert ledger.values("work") == ["a"]
+
+
+@pytest.mark.stores("memory")
+@pytest.mark.parametrize("nest", [lambda step: step, group, chain])
+def test_a_flow_is_not_resolved_over_a_step_whose_outcome_is_unknown(local, nest):
+    local.crash(fragile)
+    job = chain(nest(fragile.si("a")), once.si("after")).delay()
+    local.drain()
+    with pytest.raises(FlowError, match="outcome is unknown"):
+        job.resolve()
+    get_job(fragile.si("a")).resolve()
+    local.drain()
+    assert job.successful()

@@ -8,7 +8,8 @@ import pytest
 from celery import signals
 from django.db import transaction
 
-from celery_idem import PER_CALL, Batch, KeyConflict, chain, group, idempotent_task, step
+from celery_idem import PER_CALL, Batch, Cancelled, KeyConflict, chain, get_job, group, idempotent_task, step
+from celery_idem.runtime.engine import Engine
 
 from ..support import ledger
 from ..support.ledger import until
@@ -20,6 +21,11 @@ request_id = ContextVar("request_id", default="")
 @idempotent_task(key=PER_CALL)
 def mail(to):
     return to
+
+
+@idempotent_task(key="page", ttl=0)
+def latest(page, number):
+    return number
 
 
 def published(headers, **_):
@@ -92,6 +98,22 @@ def a_refused_call():
         echo.apply_async([8], idempotency_key="k")
 
 
+def a_revoked_key():
+    echo.delay("revoked").revoke()
+    with pytest.raises(Cancelled):
+        echo.delay("revoked")
+    echo.delay_many([["revoked"]])
+    with transaction.atomic(Engine.of().settings.database):
+        job = echo.delay("revoked")
+    assert job.failed()
+    get_job(echo.si("revoked")).revoke(free=True)
+
+
+def a_call_that_a_later_one_replaces():
+    for number in range(3):
+        latest.delay("page", number)
+
+
 def a_batch():
     for _ in range(2):
         with Batch("b", on_success=callback.s("success"), on_failure=callback.s("failure")) as batch:
@@ -105,7 +127,7 @@ def celerys_canvases():
 
 
 SENDS = [duplicates, steps, a_failed_chain, an_undo_that_is_not_needed, a_revived_job, jobs_that_no_worker_runs]
-SENDS += [a_refused_call, a_batch, celerys_canvases]
+SENDS += [a_refused_call, a_revoked_key, a_call_that_a_later_one_replaces, a_batch, celerys_canvases]
 
 
 @pytest.mark.stores("memory")

@@ -204,6 +204,8 @@ def test_a_scope_can_be_named(scoped):
     for other in ("north", None):
         with pytest.raises(JobNotFound, match="scope"):
             get_job(job.id, scope=other)
+    with tenant("north"):
+        assert get_job(invoice.si(1), scope="south") == job != get_job(invoice.si(1))
 
 
 @in_memory

@@ -55,7 +55,7 @@ class Books:
         self.callbacks = defaultdict(set)
         self.senders = set()
         # What people have done: to which works, or to "flow", "refund" or "hook".
-        self.touched = {verb: set() for verb in ("retry", "revoke", "resolve", "forget")}
+        self.touched = {verb: set() for verb in ("retry", "revoke", "free", "reschedule", "resolve", "forget")}
         self.own_sake = set()
 
     def expect(self, holds, promise, detail=""):
@@ -80,6 +80,8 @@ class Books:
 
     def touch(self, verb, subjects, revoked):
         self.touched[verb].update(subjects)
+        if verb == "free":
+            self.touched["revoke"].update(subjects)
         # A step that a person takes up after its flow has let go of it runs for its own sake.
         if verb == "retry" and (revoked or self.flows_were_overruled() or "flow" in self.touched["revoke"]):
             self.own_sake.update(subjects)
@@ -87,6 +89,9 @@ class Books:
     def may_be_forgotten(self, what):
         ttl = BRIEF_TTL if getattr(what, "task", "") == "brief" else 7 * DAY
         return what in self.touched["forget"] or self.now >= ttl
+
+    def may_be_freed(self, what):
+        return not self.touched["free"].isdisjoint({what, "flow"})
 
     def flows_were_overruled(self):
         return any("flow" in self.touched[verb] for verb in ("resolve", "forget"))
@@ -122,8 +127,12 @@ class Books:
         # With ttl=0, a new call of a job whose replacement or batch has failed runs the body again.
         again = work.task == "sync" and work.does in ("replace", "open")
         again |= work.does == "replace" and self.may_be_forgotten(work)  # Its replacement may never have succeeded.
+        again |= self.may_be_freed(work)  # A body that had begun may succeed, and the next call still runs.
         self.expect(not (ran and ran.recorded) or again, "No body runs after its recorded success", work)
-        if not ran and not self.may_be_forgotten(work):
+        self.expect(not (ran and ran.refunds), "An outside key is not used again after its refund", work)
+        # A freed step whose chain may yet undo it is paid for again, since the refund would cancel a shared payment.
+        undoable = self.may_be_freed(work) and any(want.call.undo for want in wants)
+        if not (ran or undoable or self.may_be_forgotten(work)):
             self._check_new_key(work, given)
         self.expect(wants, "Only what was sent runs", work)
         ready = [want for want in wants if all(self.is_done(shape, False) for shape in want.after)]

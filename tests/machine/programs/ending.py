@@ -8,6 +8,7 @@ from celery_idem import DamagedRecord, JobNotFound, find_jobs, get_job
 from .language import DAY, MINUTE, Action
 
 ROUNDS = 8
+ADVISES_TO_FORGET = re.compile(r"[\w.]+\[(.+?)\] (was to be undone, but its undo was forgotten|has succeeded for)")
 
 
 def in_states(player, *states, task=None):
@@ -61,16 +62,16 @@ def get_everything_through(player):
     """With the causes mended, retrying and sending again are enough."""
     player.spoiled.clear()
     shapes = list(dict.fromkeys(handle.shape for handle in player.handles.kept))
-    forgetful = player.books.touched["forget"] or player.books.now >= DAY
     for round in range(ROUNDS):
+        forgetful = player.books.touched["forget"] or player.books.now >= DAY
         for job in in_states(player, "FAILURE", "REVOKED"):
             # A batch does not keep its members' calls, so it cannot send one that was forgotten. Nor can a job
             # that has succeeded open its forgotten batch again.
             lost = job.name in ("celery_idem.batch", "celery_idem.batch_wait") and forgetful and round >= ROUNDS // 2
             player.play(Action("act", ("resolve" if lost else "retry", job)))
         for job in in_states(player, "FAILURE") if round >= ROUNDS // 4 else ():
-            if step := re.match(r"[\w.]+\[(.+?)\] was to be undone, but its undo was forgotten", str(job.result)):
-                with suppress(JobNotFound):  # As that error advises.
+            if step := ADVISES_TO_FORGET.match(str(job.result)):
+                with suppress(JobNotFound):
                     player.play(Action("act", ("forget", get_job(step[1]))))
         settle(player)
         jobs = {shape: player.send(shape) for shape in shapes}

@@ -12,6 +12,7 @@ TASKS = ("derived", "sync", "each", "fragile", "limited", "rated", "brief", "pat
 BODIES = ("replace", "open", "add", "send", "call")
 SHAPES = ("group", "chord", "batch", "native", "hook", "large", "countdown", "expires", "key", "alone")
 ACTIONS = ("retry", "revoke", "resolve", "forget", "filter", "pause", "direct", "wait", "age", "transaction", "crash")
+ACTIONS += ("free", "reschedule")
 
 
 class Generator:
@@ -136,7 +137,7 @@ class Generator:
         choose, number = self.random.choice, self.random.randrange(60)
         verbs = ["send"] * 2 + ["run"] * 7 + ["drain", "spoil", "sweep", *self.some([*ACTIONS, "alone"])]
         verbs += ["send", "send", "spoil", "drain", "drain"] * ("failing" in self.features)
-        verbs += self.some(["retry", "revoke", "resolve", "forget"]) * (3 if "busy" in self.features else 1)
+        verbs += self.some(["retry", "revoke", "free", "resolve", "forget"]) * (3 if "busy" in self.features else 1)
         match verb := choose(verbs):
             case "send":
                 shape = choose(self.shapes)
@@ -152,7 +153,7 @@ class Generator:
                 return Action(choose(["spoil", "spoil", "mend"]), (choose([*self.works, "refund"]),))
             case "direct":
                 return Action("direct", (choose(self.works), choose(["succeed", "succeed", "fail", "crash"])))
-            case "retry" | "revoke" | "resolve" | "forget":
+            case "retry" | "revoke" | "free" | "reschedule" | "resolve" | "forget":
                 return Action("by_id", (verb, choose(["handle", "member", "listed", "listed", "failed"]), number))
             case "filter":
                 task = choose([None, "celery_idem.*", "refund", choose(self.works).task])

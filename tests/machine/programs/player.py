@@ -26,11 +26,12 @@ from celery_idem.testing.harness import Crash
 from ...support.faults import assert_consistent, intercepted, rival_at
 from .books import BY_HAND, Books, short
 from .handles import Handles
-from .language import Action, Call, calls_in
+from .language import COUNTDOWN, Action, Call, calls_in
 from .tasks import TASKS, Spoiled, build, callbacks
 
 FAILURES = (Spoiled, Cancelled, FlowError, InProgress, JobNotFound, OutcomeUnknown, StoreUnavailable, WorkerLostError)
-REFUSALS = (InProgress, JobNotFound, Superseded)
+FAILURES += (KeyConflict,)
+REFUSALS = (FlowError, InProgress, JobNotFound, Superseded)
 BATCH_REFUSALS = (InProgress, KeyConflict, JobNotFound)  # The last, if it is forgotten while its block runs.
 
 
@@ -96,6 +97,7 @@ class Player:
 
     def hear_failure(self, sender, error, **details):
         known = isinstance(error, FAILURES) or "idem.crash" in str(error)
+        known &= not isinstance(error, KeyConflict) or "was then undone" in str(error) or "no new members" in str(error)
         self.books.expect(known, "A job fails only for a cause in the program", repr(error))
 
     def elsewhere(self, actions):
@@ -124,9 +126,12 @@ class Player:
         is_batch = getattr(shape, "kind", "") == "batch"
         self.books.ask(shape)
         tick = next(self.books.ticks)
-        with suppress(Cancelled, *BATCH_REFUSALS * is_batch):
-            job = self.fill(shape) if is_batch else build(shape).delay()
-            return self.handles.keep(shape, job, tick)
+        try:
+            with suppress(*BATCH_REFUSALS * is_batch):
+                job = self.fill(shape) if is_batch else build(shape).delay()
+                return self.handles.keep(shape, job, tick)
+        except Cancelled:
+            self.books.expect(self.books.touched["revoke"], "Only a revocation closes a key", shape)
 
     def fill(self, shape, inside=lambda: None):
         with Batch(shape.key or None, **callbacks(shape)) as batch:
@@ -245,7 +250,12 @@ class Player:
         nested = verb == "retry" and subject == "flow" and job.id not in [each.id for each in self.handles.jobs(False)]
         subjects = [subject, *["flow"] * wrapped, *(self.works.values() if nested else ())]
         with self.touching(verb, subjects, state == "REVOKED"), suppress(*REFUSALS):
-            self.note(f"-> {self.resolve(job, subject) if verb == 'resolve' else getattr(job, verb)()}")
+            special = {
+                "free": lambda: job.revoke(free=True),
+                "reschedule": lambda: job.reschedule(countdown=COUNTDOWN * (len(self.trace) % 2)),
+                "resolve": lambda: self.resolve(job, subject),
+            }
+            self.note(f"-> {(special.get(verb) or getattr(job, verb))()}")
 
     def resolve(self, job, subject):
         """The books hear of it first, since a rival may act on it before `resolve()` returns."""

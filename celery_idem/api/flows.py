@@ -251,7 +251,7 @@ class Compiler:
         spec.ttl = min((ttl for ttl in ttls if ttl != FOREVER), default=FOREVER if ttls else DEFAULT_TTL)
         if chosen:
             whole, spec.fingerprint = digest("flow", key), whole
-        elif spec.ttl == 0:  # A step that runs after every change makes a send new.
+        elif spec.ttl == 0:  # A `ttl=0` step runs on every send, so each send is a new flow.
             whole = digest(whole, self._anew(scoped(whole, scope)))
         set_key(spec, whole)
         spec.partial = any(step.partial for step in (steps[:1] if flow.kind is Kind.CHAIN else steps))

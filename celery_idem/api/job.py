@@ -3,13 +3,10 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import copy
 from datetime import datetime, timedelta, timezone
 from functools import cached_property, partial
 from time import monotonic
-from types import EllipsisType
 from typing import Any, Generic, TypedDict, TypeVar
-from uuid import UUID
 
 from celery import Celery
 from celery.exceptions import ImproperlyConfigured, TimeoutError
@@ -19,28 +16,13 @@ from ..errors import BadArguments, JobNotFound
 from ..machine import single
 from ..machine.actions import Action
 from ..machine.lookup import find
-from ..machine.members import error_of
 from ..machine.transaction import MissingPart, list_parts
 from ..model import codec
 from ..model.interests import Member, load_member
 from ..model.records import load_run
-from ..model.rows import (
-    ENDED,
-    ENDINGS,
-    FAILURE,
-    MEMBER_STATES,
-    PENDING,
-    RETRY,
-    SECOND,
-    STARTED,
-    STATES,
-    SUCCESS,
-    Lane,
-    Phase,
-    check_state,
-)
-from ..model.runs import Batch, BatchStatus, Flow, Group, Relay, Run, Task
-from ..model.specs import JobSpec, Kind
+from ..model.rows import ENDED, ENDINGS, FAILURE, MEMBER_STATES, PENDING, RETRY, SECOND, STARTED, Phase, check_state
+from ..model.runs import BatchStatus, Flow, Relay, Run, Task
+from ..model.specs import JobSpec
 from ..runtime.acting import act
 from ..runtime.calls import set_timing
 from ..runtime.engine import Engine
@@ -48,6 +30,7 @@ from ..runtime.eventloop import off_loop, refuse_to_block
 from ..runtime.guards import replaying
 from ..runtime.sending import Receipt
 from .results import CeleryResult
+from .standins import remembered, unsent
 
 R = TypeVar("R")
 PAGE = 200
@@ -89,7 +72,7 @@ class Job(CeleryResult, Generic[R]):
         return hash(self.id)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return get_job, (self.id,)
+        return _unpickled, (self.id,)
 
     @staticmethod
     def of(engine: Engine, spec: JobSpec, receipt: Receipt) -> "Job[Any]":
@@ -101,7 +84,7 @@ class Job(CeleryResult, Generic[R]):
     def _read(self) -> Run:
         if self._in_outbox and self._sent:
             if self._in_outbox():
-                return _unsent(self._sent)
+                return unsent(self._sent)
             self._in_outbox = None
         if not (record := self._engine.transact(partial(find, id=self._id)).value):
             raise JobNotFound(f"There is no job {self.id}: it was never sent, was rolled back, or is forgotten")
@@ -378,36 +361,9 @@ class _Member(Job[Any]):
         return remembered(self._member, self._engine.read(self._id))
 
 
-def remembered(member: Member, own: Run | None) -> Run:
-    """A member's own run, or else one made from its flow's copy: if the run is gone, or the flow left it unfinished."""
-    own = own if own and own.phase in STATES else None
-    if own and (member.state == PENDING or member.ended) and not (member.withdrawn and member.error):
-        return own
-    kept = copy(own) if own else Task(id=member.run, lane=str(Lane(member.task)), undo=member.undo)
-    kept.phase, kept.due = ENDINGS.get(member.state, Phase.READY), member.ended
-    kept.result, kept.error = member.result, None if member.state in (PENDING, SUCCESS) else error_of(member)
-    return kept
-
-
-def _unsent(spec: JobSpec) -> Run:
-    if spec.kind in (Kind.TASK, Kind.WORKFLOW, Kind.PUBLICATION):
-        return Task(id=spec.id, lane=spec.lane, parent=spec.parent, args=spec.args, scope=spec.scope)
-    if spec.kind is Kind.RELAY:
-        return _unsent(spec.steps[0])
-    return (Batch if spec.kind is Kind.BATCH else Group)(
-        id=spec.id, lane=spec.lane, parent=spec.parent, size=len(spec.steps), scope=spec.scope
-    )
-
-
 def _moment(time: int) -> datetime | None:
     return datetime.fromtimestamp(time / SECOND, timezone.utc) if time else None
 
 
-def get_job(id: str | UUID, app: Celery | None = None, *, scope: str | EllipsisType | None = ...) -> Job[Any]:
-    """The job with this id. Raises JobNotFound if there is none, or if it is not in the scope that is named."""
-    job: Job[Any] = Job(Engine.of(app), str(id))
-    if not isinstance(record := job._read(), Relay):  # Its sender knows a relay by its message's id.
-        job.id = record.id
-    if scope is not ... and job.scope != (job._engine.scopes.named(scope) or None):
-        raise JobNotFound(f"There is no job {id} in the scope {scope!r}")
-    return job
+def _unpickled(id: str) -> Job[Any]:
+    return Job(Engine.of(), id)

@@ -10,10 +10,10 @@ from celery import Celery
 from ..errors import JobNotFound
 from ..machine import submit
 from ..model.rows import Lane
+from ..model.runs import Relay
 from ..runtime.calls import always_new
 from ..runtime.engine import Engine
 from ..runtime.outbox import undelivered
-from . import job
 from .flows import Compiler, Flow, app_of
 from .job import Job
 
@@ -23,10 +23,10 @@ def get_job(
 ) -> Job[Any]:
     """The job with this id, or the latest run of this signature's or flow's key. Nothing is sent.
 
-    Raises JobNotFound if there is none.
+    Raises JobNotFound if there is none, or if it is not in the scope that is named.
     """
     if not isinstance(what, Flow | dict):
-        return job.get_job(what, app, scope=scope)
+        return _by_id(Engine.of(app), str(what), scope)
     engine = Engine.of(app or app_of(what))
     options: dict[str, Any] = {} if scope is ... else {"scope": scope}
     spec = Compiler(engine, always_new, announces=False).spec(what, **options)
@@ -36,6 +36,15 @@ def get_job(
         hint = " Each of its calls is a job of its own, so keep the id." if spec.numbered else ""
         raise JobNotFound(f"There is no job of {Lane.parse(spec.lane).task} with this call's key.{hint}")
     return Job(engine, run.id, run)
+
+
+def _by_id(engine: Engine, id: str, scope: str | EllipsisType | None) -> Job[Any]:
+    job: Job[Any] = Job(engine, id)
+    if not isinstance(job.snapshot, Relay):  # Its sender knows a relay by its message's id.
+        job.id = job.snapshot.id
+    if scope is not ... and job.scope != (engine.scopes.named(scope) or None):
+        raise JobNotFound(f"There is no job {id} in the scope {scope!r}")
+    return job
 
 
 def _is_undelivered(engine: Engine, id: str) -> bool:

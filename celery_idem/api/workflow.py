@@ -9,16 +9,16 @@ from ..errors import BadArguments, IdemError
 from ..model.keys import canonical
 from ..model.specs import JobSpec
 from ..model.workflows import Call
+from ..runtime.answers import Answers
 from ..runtime.calls import set_timing
 from ..runtime.guards import replaying
 from ..runtime.journal import SLEEP
-from ..runtime.replay import Pass
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def current_pass(name: str, otherwise: str) -> Pass:
+def current_pass(name: str, otherwise: str) -> Answers:
     if not (current := replaying.get()):
         raise IdemError(f"{name} works only in the function of a @workflow, and not inside remember(). {otherwise}")
     return current

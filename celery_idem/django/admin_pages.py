@@ -9,7 +9,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.http import urlencode
 from django.utils.translation import gettext_lazy as _
 
-from ..api.job import get_job
+from ..api.lookup import get_job
 from ..errors import BadArguments, JobNotFound
 from ..model.rows import FAILURE, MEMBER_STATES, NEVER
 from ..model.runs import Flow

@@ -6,7 +6,7 @@ from django import forms
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext_lazy as _
 
-from ..api.job import get_job
+from ..api.lookup import get_job
 from ..errors import BadArguments, FlowError
 from ..model.runs import Run
 from ..model.workflows import MOST_CALLS

@@ -102,7 +102,7 @@ def _add(tx: Transaction, batch: Batch, specs: tuple[JobSpec, ...], by_member: b
     named: dict[str, JobSpec] = {}
     for spec in specs:
         named.setdefault(digest(spec.key, spec.fingerprint) if spec.fingerprint else spec.key, spec)
-    # Runs before slots: whoever fills a slot after this has read its run, makes this commit fail.
+    # The runs are read before the slots. Whoever then fills the same slot writes that run, so this commit fails.
     submit.prefetch(tx, list(named.values()))
     tx.load(run.next for spec in named.values() if (run := tx.holder(spec.key, guess=True)))
     there = tx.world.store.parts(batch.id, list(named)) if batch.size else {}

@@ -13,12 +13,12 @@ from ..model.masking import looks_secret
 from ..model.rows import PENDING, SUCCESS, Phase
 from ..model.runs import Chain, Mode, Run
 from ..model.specs import Failure
-from . import conflicts, lifecycle, members, outcomes, steps, undo, values
+from . import conflicts, lifecycle, members, steps, undo, values
 from .members import member
 from .schedule import hurry
 from .transaction import Transaction
 
-MOVES = 8  # In one commit. Only steps that have already succeeded let a chain make several.
+MOVES = 8  # The most steps that a chain sends in one commit, as it can if their jobs have succeeded already.
 
 
 def advance(tx: Transaction, chain: Chain) -> None:
@@ -45,10 +45,10 @@ def _resume(tx: Transaction, chain: Chain) -> None:
             chain.cursor += 1
     elif chain.cursor:
         last = member(tx, chain, chain.cursor - 1)
-        if last.state not in (PENDING, SUCCESS):
+        if last.state == PENDING:
+            members.pass_on_resume(tx, chain, last)
+        elif last.state != SUCCESS:
             chain.cursor -= 1
-        elif last.state == PENDING and (inner := tx.get(last.awaited, Run)) and inner.phase is Phase.PARKED:
-            outcomes.resume(tx, inner, chain.forced)
 
 
 def _go_on(tx: Transaction, chain: Chain) -> None:
@@ -70,7 +70,7 @@ def _send_step(tx: Transaction, chain: Chain, result: str, identity: str) -> Non
     step = members.bound(tx, steps.reader(tx, chain)(position), result, identity)
     if step.given and position and looks_secret(next(iter(step.names), "")):
         _mark_as_secret(tx, member(tx, chain, position - 1).run)
-    # Below `reached` the chain has been here before. It keeps a success that it has not given up.
+    # A resumed chain comes past steps that it has sent before, and skips those that succeeded and were not undone.
     before = member(tx, chain, position) if position < chain.reached else None
     chain.cursor, chain.reached = position + 1, max(chain.reached, position + 1)
     if not (before and before.state == SUCCESS and before.key == step.key and not before.withdrawn):

@@ -1,13 +1,13 @@
 """Flows whose members run side by side: a group, a batch, and the wait for a member's batches."""
 
 from ..errors import FlowError
-from ..model.interests import Interest, load_member
+from ..model.interests import load_member
 from ..model.keys import digest
 from ..model.rows import FAILURE, REVOKED, SUCCESS, Phase
 from ..model.runs import Batch, BatchWait, Group, Mode
 from ..model.specs import Failure
 from ..model.stored import encode
-from . import conflicts, lifecycle, members, steps, submit, values
+from . import conflicts, interests, lifecycle, members, steps, submit, values
 from .schedule import hurry
 from .transaction import MissingPart, Transaction
 
@@ -40,7 +40,7 @@ def advance(tx: Transaction, group: Group) -> None:
 def _send_new(tx: Transaction, group: Group) -> None:
     if isinstance(group, BatchWait):
         for position in range(group.reached, group.size):
-            members.send_again(tx, group, _interest(group, str(position), position, ""), group.batches[position])
+            members.send_again(tx, group, interests.of(group, str(position), position, ""), group.batches[position])
         group.reached = group.size
         return
     page = map(steps.reader(tx, group), range(group.reached, min(group.size, group.reached + members.PAGE)))
@@ -66,15 +66,11 @@ def _send_failed(tx: Transaction, group: Group, after: int) -> int | None:
         if not isinstance(group, Batch | BatchWait):
             spec = members.bound(tx, step(part.position), group.given, group.given_identity)
             members.send(tx, group, part.name, part.position, repeats.checked(spec, part.position), before)
-        elif before.awaited:  # Otherwise its key belongs to other work, whose success must not pass for its own.
-            members.send_again(tx, group, _interest(group, part.name, part.position, before.state), before.awaited)
+        elif before.awaited:  # A member that was refused, as with KeyConflict, has no run to send again.
+            members.send_again(tx, group, interests.of(group, part.name, part.position, before.state), before.awaited)
         if tx.full:
             return part.position
     return parts[-1].position if len(parts) == members.PAGE else None
-
-
-def _interest(group: Group, slot: str, position: int, state: str) -> Interest:
-    return Interest(flow=group.id, kind=group.kind, slot=slot, position=position, state=state)
 
 
 def _await_producer(tx: Transaction, batch: Batch) -> None:

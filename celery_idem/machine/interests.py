@@ -74,6 +74,11 @@ def withdraw(tx: Transaction, run: Run, flow: str, slot: str) -> None:
         save(tx, run, replace(interest, withdrawn=True))
 
 
+def of(flow: Run, slot: str, position: int, state: str = "") -> Interest:
+    """A flow's interest in the member in this slot. `state` is that of its copy, and empty for a new slot."""
+    return Interest(flow=flow.id, kind=flow.kind, slot=slot, position=position, state=state)
+
+
 def _is_same(one: Interest, other: Interest) -> bool:
     return one.flow == other.flow and one.slot == other.slot
 

@@ -190,7 +190,7 @@ def _start_next(tx: Transaction, run: Run) -> None:
         return
     if isinstance(run, Workflow) and run.frees_key and not successor.ended and (error := run.why_not_again()):
         fail(tx, successor, Failure.of(FlowError, error))
-    if successor.ended and not run.succeeded:  # Neither has done the work, and it is this one that is retried.
+    if successor.ended and not run.succeeded:  # The next run was revoked, say. This one keeps the key.
         run.next, successor.next, successor.after = "", run.id, ""
     else:
         _supersede(tx, run, successor)

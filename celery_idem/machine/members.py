@@ -43,12 +43,11 @@ def send(tx: Transaction, flow: Run, slot: str, position: int, spec: JobSpec, be
     if earlier and not same:
         interests.withdraw(tx, earlier, flow.id, slot)
         _leave_behind(tx, flow, earlier)
-    was = before.state if before else ""
-    interest = Interest(flow=flow.id, kind=flow.kind, slot=slot, position=position, state=was, undoable=bool(spec.undo))
+    interest = interests.of(flow, slot, position, before.state if before else "")
     if same and before and before.batch_wait:  # The member itself has succeeded. It is its batches that failed.
-        wait_for(tx, flow, replace(interest, undoable=False), None, same)
+        wait_for(tx, flow, interest, None, same)
     else:
-        wait_for(tx, flow, interest, spec, same)
+        wait_for(tx, flow, replace(interest, undoable=bool(spec.undo)), spec, same)
 
 
 def _leave_behind(tx: Transaction, flow: Run, run: Run) -> None:
@@ -62,7 +61,9 @@ def _leave_behind(tx: Transaction, flow: Run, run: Run) -> None:
 
 
 def _still_counts(run: Run, before: Member, spec: JobSpec) -> bool:
-    if before.key not in ("", spec.key) or (run.unbound and run.key != spec.key):  # The latter stood for a repeat.
+    """Whether a resumed flow goes back to this run, instead of sending the spec anew."""
+    # A group keeps no keys of its members, but the job that failed in place of a repeated step has its own.
+    if before.key not in ("", spec.key) or (run.unbound and run.key != spec.key):
         return False
     if run.phase is Phase.SUCCEEDED:
         return not (isinstance(run, Task) and run.undo) and (run.ttl != 0 or before.state == SUCCESS)
@@ -109,6 +110,12 @@ def wait_for(tx: Transaction, flow: Run, interest: Interest, spec: JobSpec | Non
     outcomes.join(tx, run, interest)
     lines.let_pass(tx, run)
     return run
+
+
+def pass_on_resume(tx: Transaction, flow: Run, step: Member) -> None:
+    """The open step of a resumed flow may be a flow itself, with failed members of its own."""
+    if (inner := tx.get(step.awaited, Run)) and inner.phase is Phase.PARKED:
+        outcomes.resume(tx, inner, flow.forced)
 
 
 def call_off(tx: Transaction, flow: Run, after: int = -1) -> int | None:

@@ -151,7 +151,7 @@ def _report(tx: Transaction, run: Run, interest: Interest) -> None:
         if not alone or interest.flow in tx:
             tx.notify(interest.flow)
     if run.succeeded and not interest.undoable:
-        run.sent = True  # This flow will never withdraw, so its interest needs no record.
+        run.sent = True  # A flow without an undo never withdraws, so it counts as a sender.
     if run.succeeded and not (interest.undoable or interest.position == UNDO or is_reference(run.result)):
         interests.remove(tx, run, interest)
     else:

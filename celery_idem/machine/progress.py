@@ -15,7 +15,7 @@ from . import attempts, channels, interests, lifecycle, limiter, members, outcom
 from .attempts import Outcome
 from .schedule import park
 from .transaction import Transaction
-from .workflow import end_revoked, interest_in
+from .workflow import end_revoked
 
 
 class Send(Struct):
@@ -98,7 +98,7 @@ def _is_stale(tx: Transaction, flow: Run, seen: list[tuple[str, int, Member]]) -
 
 
 def _give_up(tx: Transaction, flow: Workflow, slot: str, position: int, step: Member) -> Run | None:
-    outcomes.mark(tx, interest_in(flow, slot, position, step.state), replace(step, withdrawn=True))
+    outcomes.mark(tx, interests.of(flow, slot, position, step.state), replace(step, withdrawn=True))
     if run := tx.get(step.awaited, Run):
         interests.withdraw(tx, run, flow.id, slot)
     return run
@@ -117,7 +117,7 @@ def _send(tx: Transaction, flow: Workflow, send: Send, is_new: bool, is_awaited:
     before = None if is_new else members.member(tx, flow, send.slot)
     if before and before.state in (PENDING, SUCCESS):
         return
-    interest = interest_in(flow, send.slot, send.position, before.state if before else "")
+    interest = interests.of(flow, send.slot, send.position, before.state if before else "")
     if send.spec and send.spec.key == flow.key and not is_awaited:  # Its next run, which waits for this one to end.
         run = submit.send_unattended(tx, send.spec)
         call = Call(kind="next_run", name=Lane.parse(run.lane).task, done=True, value=run.id)

@@ -1,10 +1,10 @@
 """Runs that wait for one job: a task that has replaced itself, and the relay for one of Celery's own messages."""
 
 from ..model.interests import Member, load_member
-from ..model.rows import PENDING, SUCCESS, Phase
-from ..model.runs import Mode, Relay, Replaced, Run, Task
+from ..model.rows import PENDING, SUCCESS
+from ..model.runs import Mode, Relay, Replaced, Task
 from ..model.specs import load_spec
-from . import lifecycle, limiter, members, outcomes, values
+from . import lifecycle, limiter, members, values
 from .transaction import Transaction
 
 SLOT = "0"
@@ -42,7 +42,7 @@ def _await_step(tx: Transaction, run: Replaced | Relay) -> Member | None:
             members.call_off(tx, run)
     elif not step or (asked and step.state not in (PENDING, SUCCESS)):
         members.send(tx, run, SLOT, 0, load_spec(values.read(tx, run.step)), step)
-    elif asked and step.state == PENDING and (inner := tx.get(step.awaited, Run)) and inner.phase is Phase.PARKED:
-        outcomes.resume(tx, inner, run.forced)
+    elif asked and step.state == PENDING:
+        members.pass_on_resume(tx, run, step)
     part = None if run.counts.open else tx.part(run.id, SLOT)
     return load_member(part.data) if part else None

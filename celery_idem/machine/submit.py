@@ -79,7 +79,7 @@ def _state_of(tx: Transaction, run: Run, spec: JobSpec | None) -> State:
     if run.unknown:
         return State.UNKNOWN
     if run.phase is Phase.FAILED:
-        # What a job with `ttl=0` has handed on to a replacement or a batch dates from before this call.
+        # With `ttl=0` the body runs afresh: resuming its replacement or batch would miss the change behind this call.
         stale = isinstance(run, Task) and run.ttl == 0 and (run.has_members or run.batches)
         return State.FREE if stale else State.FAILED
     if isinstance(run, Task) and run.undo:
@@ -197,7 +197,7 @@ def request(tx: Transaction, spec: JobSpec) -> tuple[Run, bool]:
         return run, False
     run, merged = send(tx, spec)
     if merged and run.state == PENDING:
-        # It starts after this call was made, so a key that runs again and again cannot keep its senders trying.
+        # The run was read as waiting, so it starts after this call. A sender need not retry if it has started since.
         tx.uncheck(run.id, run.after)
     return run, merged
 

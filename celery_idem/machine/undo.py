@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ..model.interests import UNDO, Interest, Member
+from ..model.interests import UNDO, Member
 from ..model.keys import digest, new_id
 from ..model.rows import SUCCESS, Lane, Phase
 from ..model.runs import Chain, Task
@@ -24,7 +24,7 @@ def withdraw(tx: Transaction, chain: Chain, position: int, step: Member) -> bool
         interests.withdraw(tx, run, chain.id, str(position))
     wanted = run and not run.undo and interests.is_wanted(tx, run, but=chain.id)
     undo = "" if wanted else _send(tx, chain, position, step, run)
-    own = Interest(flow=chain.id, slot=str(position), position=position, state=SUCCESS)
+    own = interests.of(chain, str(position), position, SUCCESS)
     outcomes.mark(tx, own, replace(step, withdrawn=True, undo=undo, batch_wait=""))
     return True
 
@@ -34,8 +34,8 @@ def _send(tx: Transaction, chain: Chain, position: int, step: Member, run: Task 
     sent = tx.get(run.undo if run else step.undo, Task)
     if sent and not sent.succeeded and (sent.superseded or sent.phase is Phase.FORGOTTEN):
         sent = None
-    # The slot may hold an earlier undo. That has ended, so it counts for nothing.
-    interest = Interest(flow=chain.id, slot=slot(position), position=UNDO, state=SUCCESS)
+    # The slot may hold the undo of an earlier try. An ended undo is in none of the chain's counts.
+    interest = interests.of(chain, slot(position), UNDO, SUCCESS)
     undo = members.wait_for(tx, chain, interest, None if sent else _spec(tx, chain, position, step, run), sent)
     id = undo.id if undo else new_id()  # An undo that was refused counts as lost: the step's key stays closed.
     if run:

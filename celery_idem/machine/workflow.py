@@ -7,7 +7,7 @@ Cancelled, so that the steps of its handler are ordinary steps.
 from msgspec.structs import replace
 
 from ..errors import FlowError
-from ..model.interests import Interest, Member, load_member
+from ..model.interests import Member, load_member
 from ..model.rows import FAILURE, NEVER, PENDING, Phase
 from ..model.runs import Mode, Run
 from ..model.stored import encode
@@ -28,7 +28,7 @@ def advance(tx: Transaction, flow: Workflow) -> None:
         flow.due = flow.wait.until or NEVER + flow.due % NEVER
         return
     channels.stop_waiting(tx, flow)
-    # A `get` keeps its deadline nowhere else, and the pass that was asked for will come back to it.
+    # After retry(), the new pass comes back to the same `job.get(timeout=)`, whose deadline is only in this wait.
     flow.wait = flow.wait if asked and flow.wait and flow.wait.member else Wait()
     limiter.enter(tx, flow)
 
@@ -59,7 +59,7 @@ def end_revoked(tx: Transaction, flow: Workflow) -> None:
 
 
 def _is_over(tx: Transaction, flow: Workflow, wait: Wait) -> bool:
-    """If it is, this records how it ended. So whatever comes later, such as a webhook, changes nothing."""
+    """Records how the wait has ended, so that a webhook which comes after the timeout changes nothing."""
     is_up = 0 < wait.until <= tx.now
     if wait.member:
         step = _watched(tx, flow, wait.member)
@@ -93,10 +93,6 @@ def _watched(tx: Transaction, flow: Workflow, slot: str) -> Member:
     return step
 
 
-def interest_in(flow: Workflow, slot: str, position: int, state: str = "") -> Interest:
-    return Interest(flow=flow.id, kind=flow.kind, slot=slot, position=position, state=state)
-
-
 def prepare_retry(tx: Transaction, run: Run, rewind: bool | None) -> None:
     """Refuse a retry that would go back over what a workflow has done about an error, unless that is asked for."""
     for below in (run, *interests.ancestors(tx, run)):
@@ -110,7 +106,7 @@ def prepare_retry(tx: Transaction, run: Run, rewind: bool | None) -> None:
     if rewind:
         if run.handled and (part := tx.part(run.id, run.handled)):
             step = load_member(part.data)
-            outcomes.mark(tx, interest_in(run, part.name, part.position, step.state), replace(step, withdrawn=False))
+            outcomes.mark(tx, interests.of(run, part.name, part.position, step.state), replace(step, withdrawn=False))
         run.abandoned, run.interrupted = (*run.abandoned, (run.handler, run.size)), None
     elif (rewind is None or run.phase is Phase.CANCELLED) and (refusal := run.why_not_again()):
         raise FlowError(refusal)

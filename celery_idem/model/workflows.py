@@ -47,7 +47,7 @@ class Workflow(Task, tag="workflow"):
     turn: int = 0  # Grows with each commit of a pass, so that none is applied twice.
     wait: Wait | None = None  # None before its first pass, and after it has ended.
     cursor: int | None = None  # While it calls off its members: the position of the last one that it has seen to.
-    interrupted: int | None = None  # Its size when it was revoked. Its passes then raise Cancelled.
+    interrupted: int | None = None  # Its number of calls when it was revoked. Its passes then raise Cancelled.
     inserted: int | None = None  # The first call that a deploy put ahead of recorded ones.
     abandoned: tuple[tuple[int, int], ...] = ()  # Spans of calls that a rewind has gone back over.
 

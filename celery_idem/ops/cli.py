@@ -11,7 +11,7 @@ from typing import Any
 import click
 import msgspec
 
-from ..api.job import get_job
+from ..api.lookup import get_job
 from ..api.queries import Selection, find_jobs
 from ..bridge import beat  # noqa: F401  (Celery loads this plugin for `celery beat` too.)
 from ..errors import IdemError, StoreUnavailable

@@ -7,8 +7,8 @@ from time import monotonic
 
 from msgspec import Struct
 
-from ..api.job import remembered
 from ..api.queries import Cursor, Selection
+from ..api.standins import remembered
 from ..errors import OutcomeUnknown
 from ..machine.transaction import list_parts
 from ..model.interests import load_member

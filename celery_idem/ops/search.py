@@ -5,7 +5,7 @@ import shlex
 from contextlib import suppress
 from dataclasses import replace
 
-from ..api.job import get_job
+from ..api.lookup import get_job
 from ..api.queries import Selection, is_same, needles_for
 from ..errors import BadArguments, JobNotFound
 from ..model.rows import Index

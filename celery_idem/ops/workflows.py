@@ -5,7 +5,8 @@ from datetime import datetime
 from msgspec import Struct
 
 from ..api.events import Event
-from ..api.job import get_job, remembered
+from ..api.lookup import get_job
+from ..api.standins import remembered
 from ..errors import BadArguments, IdemError
 from ..machine.transaction import list_parts
 from ..model import codec

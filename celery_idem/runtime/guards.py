@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from celery import Celery
 
 if TYPE_CHECKING:
-    from .replay import Pass
+    from .answers import Answers
 
 # Set only while the workflow's own code runs: not inside `remember`, a step, or the library's handling of a call.
-replaying: ContextVar["Pass | None"] = ContextVar("replaying", default=None)
+replaying: ContextVar["Answers | None"] = ContextVar("replaying", default=None)
 
 
 class Suspended(BaseException):
@@ -45,7 +45,7 @@ def guard_plain_sends(app: Celery) -> None:
 
 
 @contextmanager
-def setting(current: "Pass | None") -> Iterator[None]:
+def setting(current: "Answers | None") -> Iterator[None]:
     reset = replaying.set(current)
     try:
         yield

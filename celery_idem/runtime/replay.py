@@ -1,43 +1,26 @@
-"""One pass of a workflow: runs its function from the top, and answers each of its calls from the journal."""
+"""One pass of a workflow, as a job's attempt: runs its function from the top, and judges how that has ended."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
-from threading import get_ident
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from celery.exceptions import Ignore, TimeoutError
-from msgspec.structs import replace
+from celery.exceptions import Ignore
 
-from ..errors import BadArguments, Cancelled, FlowError, InProgress, StoreUnavailable
 from ..machine import lifecycle
 from ..machine.attempts import Outcome
-from ..machine.members import error_of
-from ..machine.progress import Progress, Send, finish
+from ..machine.progress import finish
 from ..machine.transaction import Transaction
 from ..model import codec
-from ..model.interests import Member
 from ..model.retry import jitter
-from ..model.rows import REVOKED, SECOND, SUCCESS, Phase
-from ..model.runs import Mode, Record
-from ..model.specs import JobSpec
-from ..model.stored import encode
-from ..model.workflows import CALL, Call, Wait, Workflow, is_settled
-from ..stores import Part
-from . import asking, guards
-from .current import Calls, note_sender
-from .engine import Engine, local_jobs
+from ..model.rows import Phase
+from ..model.runs import Record
+from ..model.workflows import Workflow
+from . import guards
+from .answers import PASSING, SWALLOWED, Answers
+from .engine import Engine
 from .execution import Execution
 from .guards import Suspended
-from .handling import Errors, is_open_failure
 from .holder import Holder, Host
-from .journal import Journal, read_parts
-
-UNSAVED = 100  # Remembered values wait for the next commit, unless there are this many.
-SWALLOWED = 100  # Calls after a wait, from which on the function counts as being in an endless loop.
-SKIPS = 100  # In eager mode, a workflow that sleeps without end is left waiting after this many waits.
-_PASSING = (StoreUnavailable, InProgress)  # From `remember` or a Batch, these end the pass and not the workflow.
 
 
 class Revoked(Ignore):  # type: ignore[misc]
@@ -55,306 +38,53 @@ class Pass(Execution):
         host: Host | None,
     ) -> None:
         super().__init__(engine, job, worker, cached, then)
-        self._holder = Holder(self, then, host)
-        self._journal, self._progress = Journal(job, []), Progress(job.size, job.inserted)
-        self._asked = asking.Asked(job)
-        self._slots: dict[str, str] = {}  # For the ids of the jobs that it has started.
-        self._again: set[str] = set()  # The failed steps that it has been asked to send again.
-        self._errors = Errors()
-        self._must_cancel = job.interrupted is not None
-        self._fault: Exception | None = None  # A guard's error. It fails the workflow even if the function catches it.
-        self._thread = get_ident()
-        self._suspended, self._swallowed, self._skips = False, 0, 0
+        self._answers = Answers(self, Holder(self, then, host))
 
     def traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         try:
             return super().traced(args, kwargs)
         except Ignore:
-            if not self._suspended:
+            if not self._answers.suspended:
                 raise
-        raise Ignore  # Celery formats each frame of it twice, which for the first one took longer than the pass.
+        # Celery formats each frame of a traceback twice. A new Ignore has none of the function's frames.
+        raise Ignore
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Outcome]:
-        flow, tracing = self._holder.flow, sys.gettrace()
-        if flow.size:
-            self._journal = Journal(flow, self.engine.patiently(partial(read_parts, self.engine.store, flow)))
-        if flow.mode in (Mode.RESUMED, Mode.RETRIED):
-            self._again = {slot for slot, step in self._journal.entries.items() if is_open_failure(step)}
+        answers, tracing = self._answers, sys.gettrace()
+        answers.read_journal()
         guards.guard_plain_sends(self.engine.app)
         try:
-            with self.engine.transactions.on_write(guards.refuse_write), guards.setting(self):
+            with self.engine.transactions.on_write(guards.refuse_write), guards.setting(answers):
                 returned = super()._call(args, kwargs)
         except (Exception, Suspended) as error:
-            self._errors.escaped = error
-            is_revocation = isinstance(error, Cancelled) and flow.interrupted is not None and not self._must_cancel
-            if not (self._suspended or self._fault or (is_revocation and not self._errors.is_of_a_step(error))):
+            answers.errors.escaped = error
+            if not (answers.suspended or answers.fault or answers.is_revocation(error)):
                 raise
         finally:
-            if self._swallowed >= SWALLOWED:
+            if answers.swallowed >= SWALLOWED:
                 sys.settrace(tracing)
-        if self._suspended:
+        if answers.suspended:
             raise Ignore
-        if self._fault:
-            raise self._fault
-        self._act_on_errors()
-        if flow.interrupted is not None:
+        if answers.fault:
+            raise answers.fault
+        answers.act_on_errors()
+        if answers.job.interrupted is not None:
             raise Revoked
         return returned
 
     def _judge(self, error: BaseException) -> Outcome:
-        if self._suspended:
+        if self._answers.suspended:
             return Outcome(Phase.PARKED)
         if isinstance(error, Revoked):
             return Outcome(Phase.CANCELLED, error=lifecycle.revocation(self.job))
-        if error is self._fault and isinstance(error, _PASSING):
+        if error is self._answers.fault and isinstance(error, PASSING):
             return Outcome(Phase.BACKOFF, delay=jitter(0.5, 1), counts=False)
         return Outcome(Phase.FAILED, error=codec.dump_error(error))
 
     def record(self, outcome: Outcome) -> None:
-        if not self._suspended:
+        if not self._answers.suspended:
             super().record(outcome)
 
     def _finish(self, tx: Transaction, outcome: Outcome) -> bool:
-        ending = self._errors.ending(self._journal, is_fault=bool(self._fault) or not self.begun)
-        return finish(tx, self._holder.flow, self._progress, outcome, ending)
-
-    # The function's calls.
-
-    def step(self, spec: JobSpec) -> Any:
-        with self._calling():
-            slot = self._match(spec)
-            return self._outcome(slot, self._await(slot, self._send(slot, spec)))
-
-    def start(self, specs: Sequence[JobSpec], bulk: bool) -> list[str]:
-        """Send jobs without waiting for them. Returns their ids."""
-        with self._calling():
-            slots = [self._match(spec) for spec in specs]
-            sent = [self._send(slot, spec, is_delay=not bulk) for slot, spec in zip(slots, specs, strict=True)]
-            if any(sent):
-                self._commit_progress()
-            return [self._started(slot) for slot in slots]
-
-    def adopt(self, subject: str, key: str, make: Callable[[], str]) -> str:
-        """The same for a job that `make` sends by other means. Should this process die, it is called again."""
-        with self._calling():
-            slot, id = self._locate(subject, key), ""
-            if slot not in self._journal.entries:
-                self._cancel_if_revoked()
-                if self._progress.handled:
-                    self._commit_progress()
-                with self._guarding():
-                    id = self._apart(slot, make)
-            if self._send(slot, None, id):
-                self._commit_progress()
-            return self._started(slot)
-
-    def get(self, id: str, timeout: float | None, propagate: bool) -> Any:
-        with self._calling():
-            if not (slot := self._slots.get(id)):
-                self.refuse(f"waits for job {id}, which is none of its steps. Send that call from the workflow too.")
-            step = self._await(slot, False, timeout)
-            try:
-                return self._outcome(slot, step)
-            except Exception as error:
-                if propagate:
-                    raise
-                return error
-
-    def wait(self, subject: str, what: str, call: Call, seconds: float | None) -> Any:
-        """Sleep, or wait for an event. `call` has its end, unless that is so many seconds from now."""
-        with self._calling():
-            slot = self._locate(subject, what)
-            self._skips += 1
-            if not _is_done(self._journal.entries.get(slot)):
-                self._cancel_if_revoked()
-                if slot not in self._journal.entries:
-                    until = call.until if seconds is None else self._in(seconds)
-                    if until and local_jobs.get() is not None and self._skips <= SKIPS:
-                        until = self._in(0)  # As in Celery's eager mode, no time is waited for.
-                    self._add(slot, replace(call, until=until))
-                call = self._recorded(slot)
-                self._commit_progress(Wait(call=slot, until=call.until, channel=call.channel))
-            return self.engine.decode(value) if (value := self._recorded(slot).value) else None
-
-    def remember(self, subject: str, name: str, what: str, function: Callable[[], Any]) -> Any:
-        with self._calling():
-            slot, call = self._locate(subject, what), Call(kind="remember", name=name, done=True)
-            if slot not in self._journal.entries:
-                if self._progress.handled or len(self._progress.calls) >= UNSAVED:
-                    self._commit_progress()  # The function may act on an error, so that error must be final first.
-                try:
-                    value = self._apart(slot, function)
-                except Exception as error:  # It is recorded only if the workflow goes on, so a retry calls it again.
-                    self._errors.raised(error, slot, replace(call, error=self.secrets.failure(codec.dump_error(error))))
-                    raise
-                with self._guarding():
-                    text = codec.dumps(value, self.config.result_serializer, f"What {self.job} remembers of {name}")
-                self._add(slot, replace(call, value=text))
-            if (call := self._recorded(slot)).error:
-                raise codec.load_error(call.error)
-            return self.engine.decode(call.value)
-
-    def refuse(self, deed: str) -> NoReturn:
-        self._fail(FlowError(f"{self.job} {deed}"))
-
-    # What they share.
-
-    @contextmanager
-    def _calling(self) -> Iterator[None]:
-        if self._suspended or self._fault:
-            self._swallowed += 1
-            if self._swallowed >= SWALLOWED:
-                guards.force_out(Pass._call)
-            raise Suspended
-        if get_ident() != self._thread:
-            self.refuse("makes a call from another thread. For work side by side, use .delay() and .get().")
-        if self.engine.transactions.is_open():
-            self.refuse(
-                "makes a call inside a transaction, which cannot stay open while it waits. "
-                "Put the transaction into a task, with atomic=True."
-            )
-        reset = guards.replaying.set(None)
-        try:
-            self._act_on_errors()
-            if self._holder.flow.interrupted is not None and not self._must_cancel:
-                self._errors.handler = self._holder.flow.interrupted
-            yield
-        finally:
-            guards.replaying.reset(reset)
-
-    @contextmanager
-    def _guarding(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._fail(error)
-
-    def _fail(self, error: Exception) -> NoReturn:
-        self._fault = self._fault or error
-        raise error
-
-    def _act_on_errors(self) -> None:
-        for slot, entry in self._errors.handle(self._journal):
-            if isinstance(entry, Call):
-                self._add(slot, entry)
-                continue
-            self._asked.failed(slot)
-            if not entry.withdrawn:
-                self._progress.handled.append((slot, self._journal.positions[slot], entry))
-
-    def _cancel_if_revoked(self) -> None:
-        if self._must_cancel:
-            self._must_cancel, self._journal.horizon = False, float("inf")
-            self._asked = asking.Asked(self._holder.flow)  # The handler may need a job that was called off.
-            raise Cancelled(f"{self.job} was revoked")
-
-    def _locate(self, subject: str, what: str) -> str:
-        try:
-            return self._journal.match(subject, what)
-        except FlowError as error:
-            self._fail(error)
-
-    def _place(self, slot: str) -> int:
-        if slot not in self._journal.positions:
-            with self._guarding():
-                self._journal.add(slot)
-            self._progress.size, self._progress.inserted = self._journal.size, self._journal.inserted
-        return self._journal.positions[slot]
-
-    def _add(self, slot: str, call: Call) -> None:
-        self._progress.calls.append(Part(self.job.id, slot, CALL, self._place(slot), encode(call)))
-        self._journal.entries[slot] = call
-
-    def _recorded(self, slot: str) -> Call:
-        call = self._journal.entries[slot]
-        assert isinstance(call, Call)
-        return call
-
-    def _apart(self, slot: str, function: Callable[[], Any]) -> Any:
-        """Later passes skip this function, so its PER_CALL calls must not use up the workflow's numbers."""
-        calls, self.calls = self.calls, Calls(self.job.seed + slot)
-        try:
-            return function()
-        except _PASSING as error:
-            self._fail(error)
-        finally:
-            self.calls = calls
-
-    def _in(self, seconds: float) -> int:
-        return self.engine.patiently(self.engine.clock.now) + round(seconds * SECOND) - (seconds == 0)
-
-    def _match(self, spec: JobSpec) -> str:
-        slot = self._locate(asking.subject(spec), spec.key + spec.fingerprint)
-        self.secrets.add_stored(spec.names, spec.args, spec.headers)  # The workflow's own outcome may repeat them.
-        if slot not in self._journal.entries:
-            self._cancel_if_revoked()
-        try:
-            self._asked.add(slot, spec)
-        except BadArguments as error:
-            self._fail(error)
-        return slot
-
-    def _send(self, slot: str, spec: JobSpec | None, run: str = "", is_delay: bool = False) -> bool:
-        """Returns whether there is anything to commit."""
-        if slot in self._journal.entries and (slot not in self._again or self._must_cancel):
-            return False
-        self._again.discard(slot)
-        if spec:
-            note_sender(spec)
-            asking.hand_down(self, spec)
-        self._progress.sends.append(Send(slot, self._place(slot), spec, run, is_delay))
-        return True
-
-    def _started(self, slot: str) -> str:
-        if isinstance(step := self._journal.entries[slot], Call):
-            return step.value
-        if not step.run:  # It was refused.
-            self._outcome(slot, step)
-        self._slots[step.run] = slot
-        return step.run
-
-    def _await(self, slot: str, sent: bool, timeout: float | None = None) -> Member:
-        journal, wait = self._journal, Wait(member=slot)
-        if timeout is not None:
-            wait.call = journal.match("get()", slot, guarded=False)
-        while wait.call not in journal.entries:
-            step = journal.entries.get(slot)
-            settled = isinstance(step, Member) and is_settled(step) and not sent
-            if isinstance(step, Member) and settled and not (self._must_cancel and is_open_failure(step)):
-                return step
-            self._cancel_if_revoked()
-            if timeout is not None and not wait.until:
-                before = self._holder.flow.wait
-                wait.until = before.until if before and before.call == wait.call else self._in(timeout)
-            self._commit_progress(wait)
-            sent = False
-        raise TimeoutError(f"A job of {self.job} has not ended after {timeout} s")
-
-    def _outcome(self, slot: str, step: Member) -> Any:
-        if step.state == SUCCESS:
-            with self._guarding():
-                return self.engine.patiently(partial(self.engine.decode, step.result))
-        error = codec.load_error(error_of(step))
-        was_called_off = step.state == REVOKED and self._journal.positions[slot] < (self._holder.flow.interrupted or 0)
-        if not was_called_off:
-            self._errors.raised(error, slot, step)
-        raise error
-
-    def _commit_progress(self, wait: Wait | None = None) -> None:
-        progress, journal = self._progress, self._journal
-        try:
-            parts = self._holder.commit(progress, wait)
-        except Exception as error:
-            self._progress = Progress(self._holder.flow.size, self._holder.flow.inserted)
-            self._fail(error)
-        if parts is None:
-            self._suspended = True
-            raise Suspended
-        for part in parts:
-            journal.learn(part)
-        journal.size = self._holder.flow.size
-        self._progress = Progress(journal.size, journal.inserted)
-
-
-def _is_done(entry: Member | Call | None) -> bool:
-    return isinstance(entry, Call) and entry.done
+        answers = self._answers
+        return finish(tx, answers.job, answers.progress, outcome, answers.ending())

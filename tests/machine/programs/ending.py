@@ -63,16 +63,16 @@ def get_everything_through(player):
     player.spoiled.clear()
     shapes = list(dict.fromkeys(handle.shape for handle in player.handles.kept))
     for round in range(ROUNDS):
+        for job in in_states(player, "FAILURE") if round >= ROUNDS // 4 else ():
+            if step := ADVISES_TO_FORGET.match(str(job.result)):
+                with suppress(JobNotFound):
+                    player.play(Action("act", ("forget", get_job(step[1]))))
         forgetful = player.books.touched["forget"] or player.books.now >= DAY
         for job in in_states(player, "FAILURE", "REVOKED"):
             # A batch does not keep its members' calls, so it cannot send one that was forgotten. Nor can a job
             # that has succeeded open its forgotten batch again.
             lost = job.name in ("celery_idem.batch", "celery_idem.batch_wait") and forgetful and round >= ROUNDS // 2
             player.play(Action("act", ("resolve" if lost else "retry", job)))
-        for job in in_states(player, "FAILURE") if round >= ROUNDS // 4 else ():
-            if step := ADVISES_TO_FORGET.match(str(job.result)):
-                with suppress(JobNotFound):
-                    player.play(Action("act", ("forget", get_job(step[1]))))
         settle(player)
         jobs = {shape: player.send(shape) for shape in shapes}
         waiting = settle(player)

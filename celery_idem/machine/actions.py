@@ -6,7 +6,7 @@ from ..errors import Cancelled, FlowError, InProgress, Superseded
 from ..model.housekeeping import Excuse, Pause
 from ..model.interests import UNDO
 from ..model.keys import digest
-from ..model.rows import SECOND, WAITING, Lane, Phase
+from ..model.rows import ENDED, SECOND, WAITING, Index, Lane, Phase
 from ..model.runs import Batch, Damaged, Mode, Record, Relay, Run, Task
 from ..model.specs import Failure, JobSpec
 from ..model.stored import Stored
@@ -28,7 +28,7 @@ class Action(Stored):
     free: bool = False
     rewind: bool | None = None
     when: JobSpec | None = None
-    index: str = ""  # For an action by filter: where the run has to be still.
+    index: str = ""  # For an action by filter: where the run was when it was picked.
 
 
 def perform(tx: Transaction, action: Action, run: Run) -> bool:
@@ -51,7 +51,8 @@ def deliver(tx: Transaction, action: Action) -> None:
     submit.leave_alias(tx, action.id, run)
     if not action.index:
         perform(tx, action, run)
-    elif action.index == run.index:
+    # A job that has only fallen due or begun since it was picked is still meant. One that has ended is not.
+    elif action.index == run.index or not (run.ended or Index.parse(action.index).phase in ENDED):
         with suppress(FlowError, InProgress, Superseded):
             perform(tx, action, run)
 

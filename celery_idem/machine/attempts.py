@@ -14,7 +14,7 @@ from ..model.rows import SECOND, Lane, Phase
 from ..model.runs import Attempt, Batch, Replaced, Run, Task
 from ..model.specs import Failure, JobSpec, LimitSpec
 from ..model.stored import encode
-from . import interests, lifecycle, limiter, outcomes, submit, values
+from . import interests, lifecycle, limiter, merge, outcomes, submit, values
 from .schedule import park, schedule
 from .transaction import Transaction
 
@@ -79,6 +79,7 @@ def borrow(tx: Transaction, spec: JobSpec, token: str) -> Run:
         lifecycle.reset(tx, run, spec)
     else:
         due = max(run.due, due)
+        merge.take_direct_call(tx, run, spec)
     assert isinstance(run, Task)
     lifecycle.start_over(run, spec)
     run.borrowed = due

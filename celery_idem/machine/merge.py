@@ -42,6 +42,14 @@ def _take_call(tx: Transaction, run: Task, spec: JobSpec) -> None:
         schedule(tx, run, tx.now)
 
 
+def take_direct_call(tx: Transaction, run: Run, spec: JobSpec) -> None:
+    """A direct call with `ttl=0` is the last call too: for the waiting run, and for the next one behind that."""
+    for each in (run, tx.get(run.next, Task)) if spec.ttl == 0 else ():
+        if isinstance(each, Task) and not each.ended:
+            routed = replace(spec, lane=each.lane, limits=each.limits, headers=each.headers)
+            _take_call(tx, each, replace(routed, made_at=tx.now if each.made_at else 0))
+
+
 def latest_call(tx: Transaction, run: Run | None, spec: JobSpec) -> JobSpec:
     """A call that was held up in the outbox still causes a run, but must not undo the effect of a later call."""
     if not (isinstance(run, Task) and spec.made_at and spec.made_at < run.made_at):

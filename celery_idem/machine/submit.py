@@ -36,7 +36,7 @@ TABLE = {
     State.SUCCEEDED: (MERGE,  MERGE,  MERGE,  REPLAY),
     State.FAILED:    (REVIVE, REVIVE, REVIVE, REVIVE),
     State.REVOKED:   (REFUSE, REFUSE, REVIVE, REFUSE),
-    State.UNKNOWN:   (MERGE,  MERGE,  MERGE,  REFUSE),
+    State.UNKNOWN:   (MERGE,  CREATE, MERGE,  REFUSE),
     State.UNDOING:   (CREATE, CREATE, CREATE, REFUSE),
 }
 # fmt: on
@@ -52,7 +52,7 @@ def state_of(tx: Transaction, run: Run | None, spec: JobSpec | None) -> State:
         raise KeyConflict(f"{run} has this idempotency key with other arguments. Use a new key for new work.")
     if spec and state is State.FREE:
         _check_unscoped(tx, spec)
-    elif run and spec and state is not State.UNDOING and (spec.ttl or state is not State.RUNNING):
+    elif run and spec and state is not State.UNDOING and (spec.ttl or state not in (State.RUNNING, State.UNKNOWN)):
         conflicts.check_headers(tx, run, spec)
     if run and spec and spec.second_try and state is State.SUCCEEDED:
         conflicts.check_not_undone(tx, run)
@@ -104,7 +104,7 @@ def submit(tx: Transaction, spec: JobSpec, force: bool = False) -> tuple[Run, bo
             return submit(tx, replace(spec, key=digest(spec.key, spec.fingerprint)), force)
         run = None
     state, event = state_of(tx, run, spec), Event.RETRY if force else Event.SEND
-    action = TABLE[state][Event.CHANGE if run and state is State.RUNNING and _needs_another_run(run, spec) else event]
+    action = TABLE[state][Event.CHANGE if run and _needs_another_run(run, state, spec) else event]
     spec = merge.latest_call(tx, run, spec) if spec.made_at else spec
     if run and action is not CREATE:
         if _is_closed(run) and not force:
@@ -124,10 +124,12 @@ def submit(tx: Transaction, spec: JobSpec, force: bool = False) -> tuple[Run, bo
     return run, action in (MERGE, REFUSE)
 
 
-def _needs_another_run(run: Run, spec: JobSpec) -> bool:
+def _needs_another_run(run: Run, state: State, spec: JobSpec) -> bool:
+    if state not in (State.RUNNING, State.UNKNOWN):
+        return False
     if spec.outdates == run.id:
         return not run.revoked  # A poller that has been revoked must not bring itself back.
-    return run.frees_key or (spec.ttl == 0 and spec.kind is Kind.TASK)
+    return (run.frees_key and state is State.RUNNING) or (spec.ttl == 0 and spec.kind is Kind.TASK)
 
 
 def resubmit(tx: Transaction, run: Run, spec: JobSpec | None, force: bool) -> None:

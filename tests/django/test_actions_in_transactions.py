@@ -94,3 +94,13 @@ def test_a_process_that_lacks_a_chains_next_task_can_resolve_its_step(site, loca
         assert get_job(broken.si("a")).resolve("by hand")
     local.run_for(10)
     assert job.get() == "by hand"
+
+
+@pytest.mark.stores("memory")
+def test_a_revocation_by_filter_reaches_a_job_that_falls_due_before_the_commit(site, local):
+    job = echo.apply_async([1], countdown=100)
+    with transaction.atomic(site.alias):
+        assert find_jobs(echo, "PENDING").revoke() == 1
+        local.advance(101)
+        local.engine.run_due([job.id])
+    assert (local.drain(), job.state) == (0, "REVOKED")

@@ -214,3 +214,38 @@ def test_a_flow_can_be_rescheduled_until_it_begins_and_then_says_that_it_cannot(
     assert job.reschedule(countdown=100) and runs_after(local, 100)
     with pytest.raises(InProgress, match="has begun"):
         job.reschedule(countdown=0)
+
+
+@pytest.mark.stores("memory")
+def test_with_ttl_0_a_direct_call_runs_the_waiting_job_with_its_own_arguments(local):
+    job = set_price.delay("a", 1)
+    set_price("a", 2)
+    assert (local.drain(), job.state, ledger.values("price")) == (0, "SUCCESS", [2])
+
+
+@pytest.mark.stores("memory")
+def test_with_ttl_0_the_next_run_does_not_overwrite_a_later_direct_call(local):
+    end = begin(local, set_price.delay("a", 1))
+    set_price.delay("a", 2)
+    end(Phase.BACKOFF)
+    set_price("a", 3)
+    local.drain()
+    assert ledger.values("price") == [3, 3]
+
+
+@idempotent_task(key="sku", ttl=0, on_crash="fail")
+def push_price(sku, cents):
+    ledger.note("price", cents)
+
+
+@pytest.mark.stores("memory")
+@pytest.mark.parametrize(("action", "pushed"), [("resolve", [1, 3]), ("retry", [1, 1, 3])])
+def test_with_ttl_0_a_call_waits_behind_a_run_whose_outcome_is_unknown(local, action, pushed):
+    local.crash(push_price)
+    unknown = push_price.delay("a", 1)
+    local.drain()
+    push_price.delay("a", 2), push_price.delay("a", 3)
+    assert local.drain() == 0
+    getattr(unknown, action)()
+    local.drain()
+    assert ledger.values("price") == pushed

@@ -156,7 +156,8 @@ class Keys(Driver):
     @rule(countdown=st.sampled_from([0, COUNTDOWN]))
     def send(self, countdown):
         job, due = self.remembered(), self.now + countdown
-        if job and job.revoked and (job.state == "cancelled" or (job.state == "running" and self.ttl)):
+        is_busy = job and (job.state == "running" or job.unknown)
+        if job and job.revoked and (job.state == "cancelled" or (is_busy and self.ttl)):
             with pytest.raises(Cancelled):
                 self.task.apply_async([1], countdown=countdown * HOUR)
             return
@@ -164,7 +165,7 @@ class Keys(Driver):
         if not job or (job.state == "failed" and not job.unknown):
             assert not duplicate
             self.start(due)
-        elif job.state == "running" and not self.ttl:
+        elif is_busy and not self.ttl:
             assert duplicate == (job.again is not None)
             job.again = due if job.again is None else min(job.again, due)
         else:

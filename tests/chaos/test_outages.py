@@ -7,6 +7,7 @@ import time
 import pytest
 
 from celery_idem import Batch, StoreUnavailable, chain
+from celery_idem.model.rows import Phase
 from celery_idem.stores import Change, Claim, Write
 from celery_idem.stores.redis import RedisStore
 
@@ -49,13 +50,15 @@ def test_after_an_outage_a_holder_has_a_whole_lease_in_which_to_come_back(own, s
     ledger.until(lambda: ledger.values("blocked"))
     site.worker(concurrency=1)
 
+    # No worker hears this queue. Waiting for a run could use up the grace: the busy worker may prefetch its wake-ups.
+    marker = echo.apply_async(["swept"], countdown=3, queue="unheard")
     server.kill()
     proxy.cut()
     lapsed = time.monotonic() + 4
     ledger.until(lambda: time.monotonic() > lapsed)
     server.start()
-    # Only a sweeper ends a countdown of more than a second, so it has seen the lapsed lease by then.
-    assert echo.apply_async(["swept"], countdown=1.1).get(30) == "swept"
+    # The sweeper's turn that ends this countdown has first looked at the lapsed lease.
+    ledger.until(lambda: marker.snapshot.phase is Phase.READY)
     proxy.mend()
     ledger.set_flag("gate")
     assert job.get(30) == "gate"

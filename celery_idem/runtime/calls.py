@@ -102,13 +102,16 @@ class TaskConfig:
         if not task.autoretry_for:
             return () if self.fail_on_crash else (RetryPolicy(),)
 
+        # To Celery, None in `retry_kwargs` means the task's own value, not no limit.
+        given = {name: value for name, value in task.retry_kwargs.items() if value is not None}
+
         def wait(error: BaseException, attempt: int) -> float:
             if not task.retry_backoff:
-                return float(task.retry_kwargs.get("countdown", task.default_retry_delay))
+                return float(given.get("countdown", task.default_retry_delay))
             factor, most = int(max(1.0, float(task.retry_backoff))), int(task.retry_backoff_max)
             return float(get_exponential_backoff_interval(factor, attempt - 1, most, task.retry_jitter))
 
-        retries = task.retry_kwargs.get("max_retries", task.max_retries)
+        retries = given.get("max_retries", task.max_retries)
         attempts = sys.maxsize if retries is None else retries + 1
         return RetryPolicy(tuple(task.dont_autoretry_for), 1), RetryPolicy(tuple(task.autoretry_for), attempts, wait)
 

@@ -72,8 +72,7 @@ def test_one_package_imports_each_optional_library(library, home):
     assert {module for module in users if not module.startswith(home)} == set()
 
 
-def test_one_module_imports_what_celery_keeps_private():
+def test_one_package_imports_what_celery_keeps_private():
     private = re.compile(r"^\s*from celery(\.(_|worker|app\.trace|fixups)|\S* import .*\b(_\w+|trace|worker)\b)", re.M)
-    assert [module for module, path in FILES.items() if private.search(path.read_text())] == [
-        "celery_idem.compat.internals"
-    ]
+    users = {module for module, path in FILES.items() if private.search(path.read_text())}
+    assert {module.rpartition(".")[0] for module in users} == {"celery_idem.compat"}

@@ -8,7 +8,7 @@ from celery import bootsteps, signals
 from celery.utils.functional import maybe_list
 
 from ..api.job import Job
-from ..compat import internals, required
+from ..compat import consuming, required, workers
 from ..errors import JobNotFound, StoreUnavailable
 from ..runtime.background import flush_all, log
 from ..runtime.busy import BusySignal
@@ -45,7 +45,7 @@ class Upkeep(bootsteps.StartStopStep):  # type: ignore[misc]
         except StoreUnavailable as error:
             log.warning("Starting without the store, and will keep trying: %s", error)
         engine.store.close()
-        internals.bound_cold_shutdown(worker.pool, COLD_GRACE)
+        workers.bound_cold_shutdown(worker.pool, COLD_GRACE)
         return Sweeper(engine)
 
     def register_with_event_loop(self, worker: Any, hub: Any) -> None:
@@ -62,7 +62,7 @@ class Busy(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def create(self, worker: Any) -> BusySignal:
         def blocked() -> list[str]:
-            full = internals.busy_slots() >= max(1, worker.pool.num_processes or 0)
+            full = workers.busy_slots() >= max(1, worker.pool.num_processes or 0)
             return list(worker.app.amqp.queues.consume_from) if full else []
 
         return BusySignal(Engine.of(worker.app), blocked)
@@ -76,7 +76,7 @@ def _on_worker(sender: Any, **_: Any) -> None:
     app = sender.app
     if app.conf.get("idem") is not None or any(map(is_idempotent, app.tasks.values())):
         app.steps["worker"].update((Upkeep, ShutdownNotice, Busy))
-        internals.wrap_database_closing(app, _close_outside_slices)
+        workers.wrap_database_closing(app, _close_outside_slices)
 
 
 def _close_outside_slices(close: Callable[..., None], **kwargs: Any) -> None:
@@ -129,7 +129,7 @@ def _revoke_job(panel: Any, id: str, terminate: bool, signal: Any) -> bool:
         events = Events(panel.app, panel.hostname) if are_enabled(consumer.event_dispatcher) else None
         announce(engine, record.id, events)
     if terminate and record.revoked:
-        for message in internals.active_messages():
+        for message in consuming.active_messages():
             if isinstance(message, Wake) and message.wake["token"] == record.token:
                 message.terminate(consumer.pool, signal)
     return True
@@ -139,5 +139,5 @@ def _terminate(_: Callable[..., Any], panel: Any, signal: Any, task_id: Any, **m
     return _revoke_command(panel, task_id, terminate=True, signal=signal)
 
 
-_revoke_command = internals.wrap_command("revoke", _revoke)
-internals.wrap_command("terminate", _terminate)
+_revoke_command = workers.wrap_command("revoke", _revoke)
+workers.wrap_command("terminate", _terminate)

@@ -9,7 +9,7 @@ from celery.utils.functional import maybe_list
 from kombu.serialization import registry
 from kombu.utils.functional import LRUCache
 
-from ..compat import internals
+from ..compat import consuming, internals
 from ..compat.publishing import HEADER
 from ..machine.attempts import CRASHES, Outcome
 from ..machine.lifecycle import revocation
@@ -104,7 +104,7 @@ def strategy(task: Any, app: Any, consumer: Any, **_: Any) -> Any:
                 request, bucket = Call.received(task, consumer, message, body, ack, reject), None
                 serializer = registry.type_to_name.get(message.content_type)
                 request.request_dict[_CALL] = _deaths.get(request.id, 0), serializer
-                request.delivery_info["queue"] = internals.lasting_queue(consumer, message)
+                request.delivery_info["queue"] = consuming.lasting_queue(consumer, message)
         except Exception as error:  # Any other error would stop this worker, and then the next.
             raise InvalidTaskError(f"A message for {task.name} is malformed: {error!r}") from None
         if bucket or not isinstance(request, Wake):
@@ -118,7 +118,7 @@ def strategy(task: Any, app: Any, consumer: Any, **_: Any) -> Any:
     return handle
 
 
-class Call(internals.Message):
+class Call(consuming.Message):
     """A message from plain Celery. It is the only copy of its job, so the broker keeps it until the store has it."""
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from celery import bootsteps, signals
 
-from ..compat import internals
+from ..compat import workers
 from ..runtime import checkpoints
 
 # SIGURG reaches spawned children as well as forked ones, and a process without a handler ignores it.
@@ -30,7 +30,7 @@ class ShutdownNotice(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def close(self, worker: Any) -> None:
         checkpoints.worker.stopping = True
-        for child in internals.children(worker.pool) if HAS_SIGURG else ():
+        for child in workers.children(worker.pool) if HAS_SIGURG else ():
             with suppress(ProcessLookupError):
                 os.kill(child, signal.SIGURG)
 

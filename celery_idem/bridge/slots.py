@@ -11,7 +11,7 @@ from threading import RLock
 from time import monotonic
 from typing import Any
 
-from ..compat import internals
+from ..compat import consuming, workers
 from ..runtime.engine import Engine
 from ..runtime.seats import EMPTY, FOUND
 from ..runtime.waker import SLICE
@@ -74,7 +74,7 @@ class Slots:
             backlog = self._lanes.get(wake.lane)
             if not (backlog and backlog.quota and wake.lasts):
                 return False
-            if len(internals.reserved_messages()) < internals.concurrency(self._consumer):
+            if len(workers.reserved_messages()) < workers.concurrency(self._consumer):
                 return False
             backlog.unanswered = True
         self._engine.waker.poke(wake.lane, seen=wake.wake["number"], after=HUSH, quiet=True)
@@ -106,10 +106,10 @@ class Slots:
 
     def _tick(self) -> None:
         with self._lock:
-            copies = self._share(internals.reserved_messages(), internals.concurrency(self._consumer))
+            copies = self._share(workers.reserved_messages(), workers.concurrency(self._consumer))
             if self._lanes:
                 self._timer.set(TICK)
-        internals.hand_to_pool(self._consumer, copies)  # A full pool of greenlets blocks here, while ticks go on.
+        consuming.hand_to_pool(self._consumer, copies)  # A full pool of greenlets blocks here, while ticks go on.
 
     def _by_lane(self, messages: Collection[Any]) -> defaultdict[str, list[Wake]]:
         """The slices among these messages. It brings the lanes up to date with them."""
@@ -132,7 +132,7 @@ class Slots:
             self._plain_waited = monotonic()
         contested = monotonic() < self._plain_waited + MEMORY
         # A worker that takes no message while its slots are full cannot tell whether plain tasks are waiting.
-        halved = contested or not internals.prefetches(self._consumer)
+        halved = contested or not workers.prefetches(self._consumer)
         kept = slots // 2 if halved else max(0, slots - len(plain))
         if free < 0 and len({message.delivery_info.get("priority") or 0 for message in messages}) > 1:
             kept = 0  # Their order is for the broker to decide.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
 
-from ..compat import internals
+from ..compat import consuming, workers
 from ..compat.publishing import HEADER
 from ..model.keys import nonce
 from ..model.rows import Lane
@@ -30,7 +30,7 @@ class Orders(NamedTuple):
     events: bool
 
 
-class Wake(internals.Message):
+class Wake(consuming.Message):
     lease: Lease | None = None
     accepted = 0.0  # When its slice began.
     counted = False  # Its first job has been taken as a sign that the lane has more.
@@ -56,9 +56,9 @@ class Wake(internals.Message):
             worker=self.hostname,
             # Celery looks at a child's memory only between messages.
             longest=min(longest, LASTING) if worker.max_memory_per_child else longest,
-            slots=internals.slots(consumer.pool),
+            slots=workers.slots(consumer.pool),
             revoked_stamps=self.orders.revoked_stamps,
-            only_slot=internals.concurrency(consumer) == 1,
+            only_slot=workers.concurrency(consumer) == 1,
             queues=self.orders.queues,
             events=self.orders.events,
         )
@@ -69,7 +69,7 @@ class Wake(internals.Message):
         consumer, task = self.consumer, Lane.parse(self.lane).task
         bucket = None if consumer.disable_rate_limits else consumer.task_buckets[task]
         events = self.task.send_events and are_enabled(consumer.event_dispatcher)
-        return Orders(internals.queues(consumer), bucket, internals.revoked_stamps(), events)
+        return Orders(workers.queues(consumer), bucket, workers.revoked_stamps(), events)
 
     @property
     def is_copy(self) -> bool:

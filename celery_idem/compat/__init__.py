@@ -1,1 +1,1 @@
-"""What depends on Celery's and kombu's private names, and the publishing of messages."""
+"""Celery's private names are touched here and nowhere else, and `required` lists them. Publishing is here too."""

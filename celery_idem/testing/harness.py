@@ -9,7 +9,8 @@ from typing import Any
 from celery import Celery
 from celery.exceptions import WorkerLostError
 
-from ..compat.internals import default_app, offline, patched
+from ..compat.internals import default_app
+from ..compat.offline import offline, patched
 from ..conf import Settings
 from ..errors import to_seconds
 from ..machine.transaction import Transaction

@@ -11,7 +11,7 @@ from celery.worker.request import Request
 
 from celery_idem import ConfigError
 from celery_idem.bridge import messages
-from celery_idem.compat import internals, required
+from celery_idem.compat import consuming, internals, offline, required, workers
 from celery_idem.harness import Harness
 
 
@@ -53,11 +53,13 @@ def test_a_renamed_attribute_of_instances_is_named(path, name):
 
 
 def test_every_private_name_and_every_override_is_checked():
-    nodes = list(ast.walk(ast.parse(getsource(internals))))
+    nodes = [
+        node for module in (consuming, internals, offline, workers) for node in ast.walk(ast.parse(getsource(module)))
+    ]
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     used |= {node.arg for node in nodes if isinstance(node, ast.keyword) and node.arg}
     names = {name for name in used if re.match("_[a-z]", name)} - {"_end"}
-    for base, classes in ((Request, (internals.Message, messages.Call, messages.Wake)), (Task, (internals.Traced,))):
+    for base, classes in ((Request, (consuming.Message, messages.Call, messages.Wake)), (Task, (internals.Traced,))):
         names |= {name for each in classes for name in vars(each) if name in vars(base) and name[:2] != "__"}
     assert names - {name for _, name in entries(required.DEFINED) + entries(required.MENTIONED)} == set()
 

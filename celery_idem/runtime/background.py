@@ -39,10 +39,19 @@ class Background(ABC):
         if not self._alarm:
             with self._lock:
                 if not self._alarm:
-                    alarm = self._alarm = threading.Lock()
-                    alarm.acquire()
-                    owner = ref(self, lambda _: _ring(alarm))
-                    threading.Thread(target=_loop, args=(owner, alarm), name=type(self).__name__, daemon=True).start()
+                    self._start_thread()
+
+    def _start_thread(self) -> None:
+        alarm = threading.Lock()
+        alarm.acquire()
+        owner = ref(self, lambda _: _ring(alarm))
+        thread = threading.Thread(target=_loop, args=(owner, alarm), name=type(self).__name__, daemon=True)
+        try:
+            self._alarm = alarm
+            thread.start()
+        except RuntimeError:  # The process may have no more threads just now. The next use tries again.
+            self._alarm = None
+            raise
 
     def nudge(self) -> None:
         self.start()
@@ -57,7 +66,11 @@ class Background(ABC):
 
 
 def _ring(alarm: "threading.Lock | None") -> None:
-    """One call into C. `Event.set` takes a lock, which a soft time limit can leave taken and a collection can meet."""
+    """An alarm is a bare lock, since `Event.set` is not safe here.
+
+    A soft time limit could strike inside it and leave its lock taken. The garbage collector, which calls this too,
+    could do so in a thread that holds that lock.
+    """
     if alarm:
         with suppress(RuntimeError):  # It is ringing already.
             alarm.release()

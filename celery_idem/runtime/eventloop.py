@@ -135,15 +135,15 @@ class _Body(Executor, Generic[T]):
         self._tasks = internals.current_tasks()
         self._work: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._outcome: Future[T] = Future()
+        self._task: asyncio.Task[None] | None = None
         self._ended = False
 
     def wait(self) -> T:
         interruption: BaseException | None = None
-        self._loop.call_soon_threadsafe(self._start)
-        while not (self._ended and self._work.empty()) and not self._loop.is_closed():
+        while True:
             try:
-                with suppress(Empty):
-                    self._work.get(timeout=1)()
+                self._work_until_ended()
+                break
             except BaseException as error:
                 if interruption:  # A second Ctrl-C.
                     raise
@@ -162,12 +162,26 @@ class _Body(Executor, Generic[T]):
         finally:
             outcome = interruption = None
 
-    def _start(self) -> None:
-        self._task = self._loop.create_task(self._run())
-        self._task.add_done_callback(self._end)
+    def _work_until_ended(self) -> None:
+        self._loop.call_soon_threadsafe(self._start)
+        while not (self._ended and self._work.empty()):
+            try:
+                work = self._work.get(timeout=1)
+            except Empty:
+                if _is_abandoned(self._loop):
+                    return
+            else:
+                work()
+
+    def _start(self) -> "asyncio.Task[None]":
+        """It may be called again: an interruption leaves it unknown whether the loop has been asked."""
+        if not self._task:
+            self._task = self._loop.create_task(self._run())
+            self._task.add_done_callback(self._end)
+        return self._task
 
     def _cancel(self) -> None:
-        self._task.cancel()
+        self._start().cancel()
 
     async def _run(self) -> None:
         engine = self._engine
@@ -188,7 +202,7 @@ class _Body(Executor, Generic[T]):
     def _end(self, task: "asyncio.Task[None]") -> None:
         self._coroutine.close()  # It may have been cancelled before it began.
         self._ended = True
-        self._work.put(bool)
+        self._work.put(lambda: None)  # Wakes the waiting thread.
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> "Future[T]":  # type: ignore[override]
         if self._ended:  # A task that the body started has outlived it.
@@ -196,6 +210,16 @@ class _Body(Executor, Generic[T]):
         future: Future[T] = Future()
         self._work.put(partial(_settle, future, partial(fn, *args, **kwargs)))
         return future
+
+
+def _is_abandoned(loop: Loop) -> bool:
+    """A script may leave a call on a loop that it neither runs nor closes. Python's exit would wait for it for ever."""
+    try:
+        if not loop.is_running():
+            _processes[-1].threads.submit(bool)
+    except RuntimeError:  # An executor refuses work once the interpreter is exiting.
+        return True
+    return loop.is_closed()
 
 
 def _settle(future: "Future[T]", work: Callable[[], T]) -> None:

@@ -10,9 +10,11 @@ from celery_idem.errors import StoreBusy
 from celery_idem.machine import upkeep
 from celery_idem.model.rows import SECOND, Phase
 from celery_idem.runtime import sweeper
+from celery_idem.runtime.leases import Leases
 from celery_idem.runtime.sweeper import Sweeper
 
 from ..support import ledger
+from ..support.faults import intercepted
 from ..support.tasks import echo
 
 pytestmark = pytest.mark.stores("redis", "postgres")
@@ -28,6 +30,21 @@ def test_a_run_that_stalled_after_its_claim_does_not_begin_once_the_job_has_succ
     task_prerun.connect(stall)
     local.drain()
     assert (job.result, ledger.values("echo")) == (1, [1])
+
+
+@pytest.mark.stores("memory")
+def test_leases_are_renewed_although_their_thread_once_could_not_be_started(local):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    leases, renewed = Leases(local.engine.store, local.engine.clock, 0.1, lambda: None), []
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError):
+        patch.setattr(threading.Thread, "start", refuse)
+        leases.hold()
+    with intercepted(local.engine.store, "renew", lambda _, tokens, until: renewed.extend(tokens)):
+        lease = leases.hold()
+        ledger.until(lambda: lease.token in renewed, 10)
+    leases.stop()
 
 
 def test_only_a_sweeper_takes_a_lease_back_as_it_alone_knows_of_outages(local):
@@ -66,13 +83,13 @@ def test_an_outbox_that_hangs_does_not_stop_the_sweeper(local, monkeypatch):
 def test_a_page_of_locked_jobs_does_not_hide_those_behind_it(local, monkeypatch):
     *locked, last = [echo.apply_async([number], countdown=5 + number) for number in range(4)]
 
-    def tend(tx, id, *args, real=upkeep.run_due, **kwargs):
+    def run_due(tx, id, *args, real=upkeep.run_due, **kwargs):
         if id in locked:
             raise StoreBusy
         real(tx, id, *args, **kwargs)
 
     monkeypatch.setattr(sweeper, "PAGE", 2)
-    monkeypatch.setattr(upkeep, "run_due", tend)
+    monkeypatch.setattr(upkeep, "run_due", run_due)
     local.advance(10)
     assert local.drain() == 1
     assert last.result == 3

@@ -15,7 +15,8 @@ from celery.exceptions import SoftTimeLimitExceeded, TimeoutError
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from celery_idem import PER_CALL, RetryPolicy, chain, idempotent_task
+from celery_idem import PER_CALL, RetryPolicy, chain, get_job, idempotent_task
+from celery_idem.runtime import eventloop
 
 from ..support import ledger, servers
 from ..support.faults import intercepted
@@ -142,6 +143,45 @@ def test_a_soft_time_limit_cancels_the_body_and_lets_it_make_queries(local, site
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert (type(job.result), ledger.values("cleaned up")) == (SoftTimeLimitExceeded, [threading.get_ident()])
+
+
+def test_an_interruption_just_as_the_body_begins_does_not_leave_it_running(local, site):
+    @idempotent_task(shared=False, name=f"slow-{site.name}", retry=ONCE)
+    async def slow():
+        try:
+            ledger.note("began")
+            await asyncio.sleep(60)
+        finally:
+            ledger.note("ended")
+
+    def interrupt_once(real, *args):
+        real(*args)
+        if not ledger.flag("interrupted"):
+            ledger.set_flag("interrupted")
+            ledger.until(lambda: ledger.read("began"))
+            raise SoftTimeLimitExceeded
+
+    with intercepted(eventloop._shared_loop(()), "call_soon_threadsafe", interrupt_once):
+        job = slow.delay()
+        local.drain()
+    assert (type(job.result), len(ledger.read("ended"))) == (SoftTimeLimitExceeded, 1)
+
+
+@pytest.mark.stores("redis")
+def test_a_script_ends_although_it_has_left_a_call_on_a_loop_that_it_runs_no_more(site):
+    script = site.python(f"""
+import asyncio
+from {__name__} import ledger, meet
+
+async def main():
+    main.call = asyncio.ensure_future(meet("alone", 2))
+    while not ledger.read("met"):
+        await asyncio.sleep(0.01)
+
+asyncio.new_event_loop().run_until_complete(main())
+""")
+    assert script.wait(20) == 0, script.output()
+    assert get_job(meet.si("alone", 2)).state == "FAILURE"
 
 
 def test_the_loop_outlives_a_body_that_exits_or_stops_it(local, site):

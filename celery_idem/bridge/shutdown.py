@@ -1,4 +1,4 @@
-"""Tells the jobs of a worker that it has begun a warm shutdown, so that those with a cursor hand themselves back."""
+"""Tells a worker's slices that it is shutting down, so that no job begins and those with a cursor leave."""
 
 import os
 import signal
@@ -23,9 +23,10 @@ class ShutdownNotice(bootsteps.StartStopStep):  # type: ignore[misc]
         checkpoints.worker.stopping = False
         self._worker = worker
         signals.worker_shutting_down.connect(self._on_signal)
+        workers.before_cold_shutdown(worker, self._on_signal)
 
     def _on_signal(self, **_: Any) -> None:
-        """The solo pool does not come to `close` while its job runs."""
+        """Celery calls `close` later: on the solo pool, only once the running job has ended."""
         self.close(self._worker)
 
     def close(self, worker: Any) -> None:

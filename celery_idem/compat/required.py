@@ -34,6 +34,7 @@ DEFINED = {
     "celery.worker.state": "active_requests requests reserved_requests should_stop should_terminate task_ready "
     "revoked_stamps task_reserved",
     "celery.worker.strategy": "hybrid_to_proto2 proto1_to_proto2",
+    "celery.worker.worker:WorkController": "wait_for_soft_shutdown",
     "kombu.transport.virtual:QoS": "ack",
 }
 if celery.VERSION[:2] >= (5, 7):

@@ -53,6 +53,16 @@ def bound_cold_shutdown(pool: Any, seconds: float) -> None:
     pool.stop = stop
 
 
+def before_cold_shutdown(worker: Any, action: Callable[[], None]) -> None:
+    """Celery sends `worker_shutting_down` only after `worker_soft_shutdown_timeout`, when the tasks are dead."""
+
+    def wait(celery_wait: Callable[[], None] = worker.wait_for_soft_shutdown) -> None:
+        action()
+        celery_wait()
+
+    worker.wait_for_soft_shutdown = wait
+
+
 def slots(pool: Any) -> int:
     """How many tasks one process of this pool runs at once."""
     return 1 if is_prefork(pool) else int(pool.limit or 1)

@@ -139,7 +139,8 @@ class Slice:
         )
 
     def _work(self) -> None:
-        job, cached = self._from_lane(self._engine.transact(self._claim))
+        # A pool may start a message that it had prefetched while its worker is shutting down.
+        job, cached = (None, []) if checkpoints.worker.stopping else self._from_lane(self._engine.transact(self._claim))
         if self._wake["number"]:  # Unless the lane is emptied first, other workers are called in while this one works.
             self._engine.waker.poke(self._lane, seen=self._wake["number"], after=GAP)
         if self._wake["only_slot"] and self._wake["at"]:

@@ -5,7 +5,7 @@ import time
 
 import psutil
 import pytest
-from celery import Celery, Task, chain
+from celery import Celery, Task, chain, shared_task
 from celery.contrib.django.task import DjangoTask
 from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded
 from kombu import Exchange, Queue
@@ -62,6 +62,12 @@ def hang(name):
     return name
 
 
+@shared_task
+def plain_hang():
+    ledger.write("hang", "plain")
+    time.sleep(120)
+
+
 TWICE = RetryPolicy(attempts=2, wait=0.05)
 hard = idempotent_task(name="limits.hard", base=Reporting, time_limit=1, retry=TWICE)(hang)
 soft = idempotent_task(name="limits.soft", soft_time_limit=1, retry=TWICE)(hang)
@@ -99,25 +105,24 @@ def test_a_time_limit_or_a_cold_shutdown_ends_a_run_and_the_retry_policy_decides
 
 
 @pytest.mark.stores("redis")
-def test_a_cold_shutdown_does_not_wait_for_a_job_that_starts_after_the_signal(site):
-    site.configure(imports=[__name__])
+@pytest.mark.parametrize("is_job", [True, False])
+def test_after_the_signal_for_a_cold_shutdown_no_job_begins_and_no_plain_task_is_waited_for(site, is_job):
+    # With these, the worker logs that it has had the signal.
+    site.configure(imports=[__name__], worker_soft_shutdown_timeout=0.01, worker_enable_soft_shutdown_on_idle=True)
     worker = site.worker(concurrency=1)
     (child,) = psutil.Process(worker.pid).children()
     # A worker is ready before its child is, and Celery writes nothing to a child that has not reported in.
     plain.delay("up")
     until(lambda: ledger.read("plain") and site.messages() == (0, 0))
     child.suspend()
-    job = blocked.delay("go")
+    sent = fragile.delay("late") if is_job else plain_hang.delay()
     until(lambda: (site.messages() or (0,))[0])
     worker.send_signal(signal.SIGQUIT)
-    until(lambda: "Hitting Ctrl+C again" in worker.output())
+    until(lambda: "Initiating Soft Shutdown" in worker.output())
     child.resume()
     worker.wait(30)
-    assert (ledger.values("blocked"), child.is_running()) == (["go"], False)
-
-    ledger.set_flag("go")
-    site.worker()
-    assert job.get(30) == "go"
+    assert (ledger.values("hang"), child.is_running()) == ([] if is_job else ["plain"], False)
+    assert not is_job or (sent.state, sent.snapshot.history) == ("PENDING", ())
 
 
 @pytest.mark.stores("redis")

@@ -5,6 +5,8 @@ import os
 import signal
 import time
 
+import pytest
+
 from celery_idem import RetryPolicy, current_job, idempotent_task
 
 from ..support import ledger
@@ -67,6 +69,16 @@ def test_an_export_goes_on_after_each_warm_shutdown_with_no_row_repeated(site):
     rows = ledger.read("row")
     assert ([row.value for row in rows], {row.attempt for row in rows}) == ([*range(len(rows))], {1})
     assert (job.progress["done"], ledger.read("saw an error")) == (len(rows), [])
+
+
+@pytest.mark.stores("redis")
+def test_an_export_hands_itself_back_during_a_soft_shutdown(site):
+    site.configure({"lease": 30}, imports=[__name__], worker_soft_shutdown_timeout=60)
+    job, worker = export.delay(), site.worker(concurrency=1)
+    exports_more(worker)
+    worker.send_signal(signal.SIGQUIT)
+    until(lambda: job.state == "PENDING", 20)
+    assert (job.snapshot.history, job.progress["done"]) == ((), len(ledger.read("row")))
 
 
 def test_an_export_outlasts_more_kills_than_a_job_may_have_crashes(site):

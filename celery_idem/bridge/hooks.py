@@ -106,7 +106,8 @@ def _revoke(
     ids = list(map(str, maybe_list(task_id) or ()))
     if Upkeep in panel.app.steps["worker"]:
         try:
-            # Celery would drop later messages with a job's id, and call a running job revoked in its backend.
+            # Celery gets only the ids that are no jobs. It would drop later messages with a job's id, and tell its
+            # result backend that a job is revoked while it still runs.
             ids = [id for id in ids if not _revoke_job(panel, id, terminate, signal)]
             native.revoke_ahead(Engine.of(panel.app), ids)
         except StoreUnavailable as error:

@@ -19,13 +19,15 @@ from .wakes import Orders, Wake
 
 TICK = SLICE / 2
 EXTENSION = 10 * TICK  # It outlasts a late tick, and soon ends the slices of a parent that has died.
-DEEPEST = 200  # Copies of one lane that may wait here.
-MEMORY = 0.25  # Seconds for which a plain task that had to wait counts: a pool of greenlets sees one at a time.
+DEEPEST = 200  # The most copies of one lane's wake-up that may wait for a slot.
+# Seconds for which slots count as contested after a plain task has had to wait. A pool of greenlets takes one message
+# at a time, so a single look can miss a backlog of plain tasks.
+MEMORY = 0.25
 HUSH = 0.25  # Seconds for which a wake-up that was not needed counts as on its way, so that none replaces it at once.
 
 
 def _is_slice(message: Any) -> bool:
-    """One under Celery's `rate_limit` counts as a plain task."""
+    """A wake-up under Celery's `rate_limit` cannot be copied or extended, so it counts as a plain task."""
     return isinstance(message, Wake) and not message.bucket
 
 
@@ -57,7 +59,7 @@ class Backlog:
         self.copies = 0  # How many more slices are likely to find a job.
         self.unanswered = False  # A wake-up was dropped, so one more slice has to look.
         self.quota = 0  # The slots that it may keep.
-        self.depth = 1.0  # How many slices have to be in this worker for one to be running.
+        self.depth = 1.0  # Short slices queue behind plain tasks: how many it takes to keep one running.
 
 
 class Slots:
@@ -91,7 +93,7 @@ class Slots:
         with self._lock:
             self._learn(wake, ended=True)
             if (backlog := self._lanes.get(wake.lane)) and wake.accepted and not wake.lasts:
-                # A time limit, say, has it end soon and queue again behind the plain tasks that were prefetched.
+                # Under a time limit, say, a slice ends soon, and its copy queues behind the prefetched plain tasks.
                 took = max(monotonic() - wake.accepted, wake.wake["longest"], 0.001)
                 backlog.depth += (1 + (wake.accepted - wake.arrived) / took - backlog.depth) / 4
 
@@ -112,7 +114,7 @@ class Slots:
         consuming.hand_to_pool(self._consumer, copies)  # A full pool of greenlets blocks here, while ticks go on.
 
     def _by_lane(self, messages: Collection[Any]) -> defaultdict[str, list[Wake]]:
-        """The slices among these messages. It brings the lanes up to date with them."""
+        """The slices among these messages, by lane. Lanes that are idle, or whose orders have changed, are dropped."""
         wakes = defaultdict(list)
         for message in filter(_is_slice, messages):
             wakes[message.lane].append(message)
@@ -135,7 +137,7 @@ class Slots:
         halved = contested or not workers.prefetches(self._consumer)
         kept = slots // 2 if halved else max(0, slots - len(plain))
         if free < 0 and len({message.delivery_info.get("priority") or 0 for message in messages}) > 1:
-            kept = 0  # Their order is for the broker to decide.
+            kept = 0  # Messages of several priorities compete, so the broker decides which comes next.
         quota = max(kept // len(self._lanes), contested) if self._lanes else 0
         copies: list[Wake] = []
         # The latest lane first: where there are more lanes than slots to keep, they take turns.
@@ -150,7 +152,7 @@ class Slots:
             copies += [backlog.wake.copy() for _ in range(count)]
             if count:
                 backlog.copies, backlog.unanswered = min(max(0, backlog.copies - count), slots), False
-            elif not wakes[lane]:  # It has no share, so it goes to the end of the broker's queue.
+            elif not wakes[lane]:  # The lane has no slot here, so it waits for its next wake-up from the broker.
                 del self._lanes[lane]
         return copies
 

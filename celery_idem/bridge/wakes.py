@@ -22,7 +22,7 @@ REPORTER = "celery_idem reporter"
 
 
 class Orders(NamedTuple):
-    """What remote control or a shutdown can change in a worker. A slice knows them only as they were at its start."""
+    """What remote control or a shutdown can change. A slice gets them at its start, so a change has to end it."""
 
     queues: list[str]
     bucket: Any  # For Celery's `rate_limit`.
@@ -77,7 +77,7 @@ class Wake(consuming.Message):
 
     @property
     def lasts(self) -> bool:
-        """Its slices can be so long that the wait for a copy, after each of them, costs next to nothing."""
+        """Whether its slice may run for a second or more, which makes the pause before the next one negligible."""
         return bool(self.wake["longest"] >= LASTING)
 
     def copy(self) -> "Wake":

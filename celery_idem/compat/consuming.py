@@ -63,7 +63,7 @@ class Message(Request):  # type: ignore[misc]
         consumer.on_task_request(self)
 
     def on_end(self, cause: BaseException | str | None, dying: bool) -> None:
-        """Called once. The cause is a string if `idem_receive` returned an error. `dying` is about its process."""
+        """Called once. The cause is text if `idem_receive` returned an error. With `dying`, its process is ending."""
         raise NotImplementedError
 
     def _end(self, cause: BaseException | str | None, dying: bool = False) -> None:

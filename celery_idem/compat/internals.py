@@ -112,7 +112,7 @@ def custom_headers(request: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def autodiscover(app: Any) -> None:
-    """Send `import_modules` to all but the Django fixup."""
+    """Import the app's tasks. Celery's Django fixup is left out: it would run the system checks, which call this."""
     for receiver in signals.import_modules._live_receivers(app):
         if not isinstance(getattr(receiver, "__self__", None), DjangoFixup):
             receiver(signal=signals.import_modules, sender=app)

@@ -13,6 +13,7 @@ from . import required
 
 @contextmanager
 def patched(target: Any, **values: Any) -> Iterator[None]:
+    """Set these attributes on one object during the block."""
     state = vars(target)
     before = {name: state[name] for name in values if name in state}
     state.update(values)
@@ -26,7 +27,7 @@ def patched(target: Any, **values: Any) -> Iterator[None]:
 
 @contextmanager
 def offline(app: Any, send: Callable[..., None]) -> Iterator[None]:
-    """Hand task messages to `send`, and keep results in memory. Settings would lose to the environment."""
+    """Hand task messages to `send`, and keep results in memory. CELERY_BROKER_URL would override any setting."""
     required.verify()  # Or a test could reach the real broker.
     results = {}
     if app.conf.result_backend and not str(app.conf.result_backend).startswith("django-db"):

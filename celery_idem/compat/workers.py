@@ -15,7 +15,7 @@ def busy_slots() -> int:
 
 
 def reserved_messages() -> list[Any]:
-    """Those that run in this worker or wait for one of its slots, plain tasks too."""
+    """The messages that run in this worker or wait for one of its slots, plain tasks too."""
     return [message for message in list(state.requests.values()) if message in state.reserved_requests]
 
 
@@ -24,7 +24,7 @@ def concurrency(consumer: Any) -> int:
 
 
 def queues(consumer: Any) -> list[str]:
-    """Those that a worker takes messages from. There are none once it is shutting down."""
+    """The queues that a worker takes messages from. There are none once it is shutting down."""
     stopping = state.should_stop is not None or state.should_terminate is not None
     return [] if stopping or not consumer.task_consumer else [queue.name for queue in consumer.task_consumer.queues]
 
@@ -35,7 +35,10 @@ def prefetches(consumer: Any) -> bool:
 
 
 def bound_cold_shutdown(pool: Any, seconds: float) -> None:
-    """Celery waits for its children inside the signal handler, where it may have cut one off in mid-message."""
+    """End the children that are still there this long into a cold shutdown.
+
+    Celery waits for them inside its signal handler. If that has interrupted a message to a child, it waits for ever.
+    """
 
     def end_children() -> None:
         for pid in pool.info.get("processes", ()):
@@ -87,13 +90,13 @@ def is_prefork(pool: Any) -> bool:
 def wrap_command(name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
     """Have a remote control command call `wrapper`, with Celery's own as the first argument."""
     command = partial(wrapper, Panel.data.get(name))
-    if name in Panel.data:  # Senders import this too, and only a worker has to refuse.
+    if name in Panel.data:  # A missing command is for `required` to report, and only in a worker.
         Panel.data[name] = command
     return command
 
 
 def wrap_database_closing(app: Any, wrapper: Callable[..., None]) -> None:
-    """The same for what Celery's Django support calls around each task."""
+    """Have Celery's Django support call `wrapper` around each task, with its own `close_database` first."""
     for fixup in app._fixups:
         if django := getattr(fixup, "worker_fixup", None):
             django.close_database = partial(wrapper, django.close_database)

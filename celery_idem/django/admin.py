@@ -27,7 +27,7 @@ View = Callable[..., HttpResponse]
 
 @admin.register(Job)
 class JobAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
-    patience = 10.0  # Seconds after which an action on a filter goes on in a new request. A search takes a third.
+    patience = 10.0  # Seconds that one request spends on acting on a filter. A search gets a third of that.
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False

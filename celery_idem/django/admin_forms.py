@@ -25,7 +25,7 @@ class Filter(forms.Form):
     kind = forms.ChoiceField(required=False, choices=KINDS)
     search = forms.CharField(required=False, max_length=500)
     before = forms.RegexField(r"^[0-9]{1,16}-[0-9a-f-]{32,36}$", required=False)
-    found = forms.RegexField(r"^[0-9a-f,-]{32,2000}$", required=False)  # By the earlier requests of one search.
+    found = forms.RegexField(r"^[0-9a-f,-]{32,2000}$", required=False)  # What a long search has found so far.
 
     def terms(self) -> dict[str, str]:
         """What was asked for, without the place in the list."""
@@ -45,4 +45,5 @@ class Filter(forms.Form):
 
 
 def spelled(place: Cursor) -> str:
+    """A place in a list, as the field `before` takes it."""
     return f"{place[0]}-{place[1]}"

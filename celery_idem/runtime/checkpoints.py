@@ -44,20 +44,20 @@ class HandBack(BaseException):
 
 
 class Checkpoints:
-    """Those of one attempt."""
+    """The cursor and progress of one attempt, and whether it has to stop."""
 
     def __init__(self, run: "Execution") -> None:
         self._run, self.engine, self.id = run, run.engine, run.job.id
         self._claimed = run.job
-        self._cursor: str | None = None  # The latest, and the one that this attempt began with, once they are read.
-        self._first = ""
+        self._cursor: str | None = None  # The latest. None until it has been read from the store.
+        self._first = ""  # The cursor that this attempt began with.
         self._done: float | None = run.job.progress[0] if run.job.progress else None
         self._total = run.job.progress[1] if run.job.progress else None
         self._info = ""
         self._saved = self._values()
         self.written_at = -inf
         self._watched = self._ended = self._revoked = self._lost = False
-        self._stop: type[BaseException] | None = None  # What it has raised, which stands however the body ends.
+        self._stop: type[BaseException] | None = None  # What a checkpoint raised. The body cannot catch it for good.
 
     @staticmethod
     def of(run: "Execution") -> "Checkpoints":
@@ -123,7 +123,7 @@ class Checkpoints:
             _reporter.add(self)
 
     def notice(self, job: Run | None) -> None:
-        """Learn from the job's record. That of an atomic direct call is still in its caller's transaction."""
+        """See whether the job was revoked or has lost its lease. An atomic call's lease may not be committed yet."""
         if job and job.token == self._claimed.token and job.history == self._claimed.history:
             self._revoked = job.revoked
         elif job and not self._run.config.task.atomic:
@@ -134,7 +134,7 @@ class Checkpoints:
 
     @property
     def is_over(self) -> bool:
-        """A hook such as `on_success` may call `update_state()` too, where no end of a body follows."""
+        """`end` alone does not tell: `on_success` may call `update_state()` after the body has ended."""
         return self._ended or self._run.done is not None
 
     @property
@@ -227,6 +227,8 @@ def _refuse_in_open_batch(tx: Transaction, job: Task) -> None:
 
 
 class Reporter(Background):
+    """Writes the progress of this process's attempts, and tells them of revocations."""
+
     def reset(self) -> None:
         super().reset()
         self._attempts: set[Checkpoints] = set()

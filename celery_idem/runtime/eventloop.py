@@ -31,7 +31,8 @@ class _Caller(NamedTuple):
 
     loop: Loop | None = None
     blocked: tuple[Loop, ...] = ()  # These loops stand still until this thread is done.
-    keeps_queries: bool = False  # Or a hundred gathered direct calls would open a hundred database connections.
+    # The body's queries stay in its caller's thread, or a hundred gathered calls would open a hundred connections.
+    keeps_queries: bool = False
     calls: "set[asyncio.Future[Any]] | None" = None  # The running body's direct calls.
 
 
@@ -43,11 +44,13 @@ class _Process:
     def __init__(self) -> None:
         self.loops: list[Loop] = []  # A second is needed only by a body that blocks the first to run a job eagerly.
         self.lock = threading.Lock()
-        # Not asyncio's few threads: each of these waits for a body, which may need those to resolve a host's name.
+        # Each of these threads waits for a body. In asyncio's small pool they would leave none for the bodies' DNS.
         self.threads = ThreadPoolExecutor(sys.maxsize, "celery_idem call")
 
 
-_processes = [_Process()]  # A child keeps its parent's loop: collecting that would unregister the parent's sockets.
+# The last is this process's. A forked child keeps its parent's, since freeing that loop would take the parent's
+# sockets off the epoll instance that they share.
+_processes = [_Process()]
 
 
 def _in_child() -> None:
@@ -74,7 +77,7 @@ def _serve(loop: Loop) -> None:
 
 
 def _hide_from_other_greenlets(greenlet: Any) -> None:
-    """Under gevent all jobs are in one thread, and Django would refuse the queries of each for being in a loop."""
+    """Under gevent the loop shares a thread with sync jobs, whose queries Django would refuse if they saw it."""
 
     def switched(event: str, greenlets: tuple[Any, Any]) -> None:
         origin, target = greenlets
@@ -118,7 +121,10 @@ def run(engine: "Engine", scope: str | None, coroutine: Coroutine[Any, Any, T]) 
 
 
 class _Body(Executor, Generic[T]):
-    """One body on a loop. As an executor it is the waiting thread, which `lends` itself to Django's queries."""
+    """One body on a loop, and the job's thread, which waits for it.
+
+    With `lends`, that thread runs the body's Django queries meanwhile, and this object is their executor.
+    """
 
     def __init__(
         self,
@@ -154,7 +160,7 @@ class _Body(Executor, Generic[T]):
                         while not self._ended:
                             self._work.get(timeout=1)()
                     raise
-        outcome = vars(self).pop("_outcome")  # An error's traceback leads back to this object.
+        outcome = vars(self).pop("_outcome")  # Or an error's traceback and this object would form a cycle.
         try:
             if outcome.done() and not isinstance(outcome.exception(), asyncio.CancelledError):
                 return outcome.result()  # type: ignore[no-any-return]
@@ -195,7 +201,8 @@ class _Body(Executor, Generic[T]):
                 self._outcome.set_result(await engine.scopes.awaited(self._scope, self._coroutine))
             except BaseException as error:
                 self._outcome.set_exception(error)
-            while self._calls:  # They run under this job's lease, like the rest of a `gather` of which one has raised.
+            # Direct calls run under this job's lease, so it waits for them, also when a `gather` has raised early.
+            while self._calls:
                 with suppress(asyncio.CancelledError):
                     await asyncio.wait(self._calls)
 

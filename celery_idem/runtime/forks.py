@@ -13,7 +13,7 @@ Hook = Callable[[], None]
 LONGEST = 2  # Seconds. Work that takes longer is waiting for a server, and must not hold up a worker's pool.
 
 _change = threading.Condition()
-_began: dict[int, float] = {}  # By thread.
+_began: dict[int, float] = {}  # When each of the library's threads that is at work began, by its id.
 _forking: set[int] = set()  # The threads that wait to fork.
 _hooks: list[tuple[Hook, Hook, Hook]] = []
 _pid = os.getpid()
@@ -25,7 +25,7 @@ def _nothing() -> None:
 
 
 def notice() -> None:
-    """Call this before using what a fork spoils. uWSGI forks in C, and by default runs none of Python's hooks."""
+    """Call this before using a lock, thread or connection. uWSGI forks in C, which runs none of Python's hooks."""
     if (pid := os.getpid()) != _pid:
         with _noticing.setdefault(pid, threading.Lock()):
             if pid != _pid:
@@ -34,9 +34,11 @@ def notice() -> None:
 
 @contextmanager
 def held_off() -> Iterator[None]:
+    """A fork waits for this block to end, for `LONGEST` seconds at most."""
     notice()
     with _change:
-        _change.wait_for(lambda: _began or not _forking)  # Or a busy thread would never leave a gap.
+        # Once all threads are quiet, a waiting fork goes first. Otherwise a busy thread could keep it out each time.
+        _change.wait_for(lambda: _began or not _forking)
         _began[threading.get_ident()] = monotonic()
     try:
         yield

@@ -37,14 +37,14 @@ class Host(NamedTuple):
 
 
 class Holder:
-    """Commits for a pass. When the pass has to stop, `execution.done` is the commit that the slice goes on from."""
+    """Commits for a pass. `then` takes the slice's next job in the last commit, which becomes `execution.done`."""
 
     def __init__(self, execution: Execution, then: Callable[[Transaction], None] | None, host: Host | None) -> None:
         self._execution, self._engine, self._then, self._host = execution, execution.engine, then, host
         self._token = execution.job.token
         self._context = copy_context()  # A step must not see what the workflow's code has set, such as a language.
         self._began, self._deadline = monotonic(), inf
-        # What the latest try of a commit has come to.
+        # A commit may be decided several times. These are from its latest decision.
         self._parts: list[Part] | None = None
         self._step: Task | None = None
         self._handed_over = False

@@ -13,7 +13,7 @@ from ..stores import Store
 from .background import Background, log
 from .clock import Clock
 
-RETRY = 0.25
+RETRY = 0.25  # Seconds until a renewal that has failed is tried again.
 
 
 class Lease:
@@ -33,7 +33,7 @@ class Lease:
 
 
 class Leases(Background):
-    """`ask_for_grace` keeps copies from starting while renewals fail for a lasting reason, such as a permission."""
+    """If only renewals fail, for lack of a permission say, `ask_for_grace` keeps the jobs from being run twice."""
 
     def __init__(self, store: Store, clock: Clock, seconds: float, ask_for_grace: Callable[[], None]) -> None:
         self._store, self._clock, self._seconds, self._ask_for_grace = store, clock, seconds, ask_for_grace
@@ -45,7 +45,7 @@ class Leases(Background):
         self._held: WeakValueDictionary[str, Lease] = WeakValueDictionary()
 
     def hold(self, token: str = "", child: int = 0) -> Lease:
-        """A lease for a `child` ends with that process: a pool sees no deaths while its broker is away."""
+        """A `child`'s lease is renewed only while it lives. Its pool would not see it die while the broker is away."""
         lease = Lease(token or nonce(), self._release, child)
         self.start()
         with self._lock:
@@ -60,7 +60,7 @@ class Leases(Background):
         return self._clock.now() + round(self._seconds * SECOND)
 
     def work(self) -> float:
-        # Every quarter lease; most runs are over before they are old enough to need it.
+        # Young leases are left out, so short jobs cost no renewal.
         with self._lock:
             old = [lease for lease in self._held.values() if monotonic() - lease.since > self._seconds / 20]
         tokens = [lease.token for lease in old if not lease.child or is_alive(lease.child)]
@@ -84,7 +84,7 @@ class Leases(Background):
 def is_alive(child: int | None) -> bool:
     if not child:
         return False
-    with suppress(AttributeError, OSError):  # Only this tells that a child has died before its pool collects it.
+    with suppress(AttributeError, OSError):  # To `os.kill`, a dead child is alive until its pool collects it.
         return not os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     try:
         os.kill(child, 0)

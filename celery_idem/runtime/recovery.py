@@ -18,7 +18,7 @@ LAST_CHANCE = 1  # Seconds in which a live holder renews, if it was only cut off
 
 
 def recover(engine: Engine, token: str, cause: BaseException | None, only: str = "") -> None:
-    """Release what a token holds. Without a cause, those jobs had not begun."""
+    """End the leases of a token, or `only` that on one job. Without a cause, the jobs had not begun."""
 
     def decide(tx: Transaction) -> None:
         for found in held:
@@ -37,7 +37,7 @@ def recover(engine: Engine, token: str, cause: BaseException | None, only: str =
 
 
 def reclaim_for_caller(engine: Engine, job: Run) -> bool:
-    """A caller has met an expired lease. No worker may be running, so it cannot count on a sweeper."""
+    """Take back a lapsed lease for a caller, who may have no sweeper. Returns whether to look at the job again."""
     if job.phase is not Phase.RUNNING or job.due > engine.clock.now():
         return False
     time.sleep(LAST_CHANCE)

@@ -1,4 +1,7 @@
-"""Memory that a worker's parent shares with its slices, so that a slice need not end to learn that it may go on."""
+"""Memory that a worker's parent shares with its children, with a seat for each slice.
+
+There the parent writes until when the slice may go on, and the slice writes whether its lane had a job.
+"""
 
 import mmap
 from itertools import count

@@ -22,14 +22,15 @@ from .background import Background, log
 from .engine import Engine
 from .limits import tune_limiters
 
-TICK = 0.5
-OUTBOX_EVERY = 2.5
+TICK = 0.5  # Seconds between two turns.
+OUTBOX_EVERY = 2.5  # Seconds.
 PAGE = 200
 LISTED = 10  # Indexes of ended jobs that are looked at in one go, for each way of ending.
-PRUNE_EVERY = 2
+PRUNE_EVERY = 2  # Seconds.
 
 
 def may_reclaim(engine: Engine) -> bool:
+    """Whether lapsed leases may be taken back. After an outage, their holders first get time to renew them."""
     turn = engine.transact(lambda tx: tx.peek(TURN, SweepTurn)).value
     return not turn or turn.grace_until <= engine.clock.now()
 
@@ -50,7 +51,7 @@ def _is_due(name: str, first: int, now: int) -> bool:
 
 
 def advance(engine: Engine, firsts: Mapping[str, int], wanted: Callable[[Phase], bool], seconds: float = TICK) -> int:
-    """The same for these indexes, each with its lowest `due`."""
+    """Advance what is due in these indexes, which are given with their lowest `due`. Returns how many records."""
     deadline, now, advanced = monotonic() + seconds, engine.clock.now(), 0
     due = [(Index.parse(name), (first - 1, "~")) for name, first in firsts.items() if _is_due(name, first, now)]
     due = [(index, start) for index, start in due if wanted(index.phase)]
@@ -72,7 +73,7 @@ def _run_due(engine: Engine, records: list[Record], index: Index, now: int, dead
             upkeep.run_due(tx, record.id, now)
 
     def alone(record: Record) -> None:
-        # The reminders carry a long flow on between turns.
+        # A long flow goes on in the reminders' thread, so that it does not use up this turn.
         done = engine.transact(partial(upkeep.run_due, id=record.id, lapsed=now), [record], wait=False, follow=False)
         for id in done.unfinished:
             engine.waker.remind(id, 0)
@@ -87,7 +88,7 @@ def _run_due(engine: Engine, records: list[Record], index: Index, now: int, dead
             log.info("Advancing jobs one by one after %r", error)
     advanced = 0
     for record in records:
-        if advanced and monotonic() > deadline:  # The next turn's worker would otherwise be at the same records.
+        if advanced and monotonic() > deadline:  # The next turn is about to begin with the same records.
             break
         try:
             alone(record)
@@ -180,12 +181,15 @@ class Sweeper(Background):
             if not self._failing:
                 log.warning("The sweeper is waiting for the store: %s", error)
             self._failing = True
-        # All count from the same moment, so each is as likely to get the next turn. No worker can keep it that has
-        # lost its broker, or does not know a flow's tasks.
+        # Every worker waits from the start of the latest turn, so each is as likely to get the next. Otherwise one
+        # that has lost its broker, or does not know a flow's tasks, could take them all.
         return max(0.01, TICK * jitter(0.9, 1.1) - since)
 
     def _take_turn(self) -> tuple[int, bool]:
-        """When the latest turn began, and whether it is this worker's. Turns are numbered as wake-ups are."""
+        """When the latest turn began, and whether it is this worker's.
+
+        Turns use the store's counter of wake-ups, which gives the next number to only one of those who ask.
+        """
         engine = self._engine
         (latest,) = engine.store.wakeups([Wakeups(TURN, "")], 0)
         now = engine.clock.now()
@@ -221,8 +225,9 @@ class Sweeper(Background):
         if monotonic() >= self._outbox_at:
             self._outbox_at = monotonic() + OUTBOX_EVERY
             self._outbox.nudge()
-        # A turn that has stalled cannot tell whether the store was away meanwhile.
-        stale, reclaims = began + max(engine.settings.lease / 2, 2 * TICK) * SECOND, cache(partial(may_reclaim, engine))
+        # A turn that has stalled cannot tell whether the store was away meanwhile, so it takes no lease back.
+        stale = began + max(engine.settings.lease / 2, 2 * TICK) * SECOND
+        reclaims = cache(partial(may_reclaim, engine))
 
         def is_urgent(phase: Phase) -> bool:
             return reclaims() and engine.clock.now() < stale if phase is Phase.RUNNING else phase not in self._chores

@@ -22,19 +22,21 @@ from .reminders import Reminders
 SLICE = 0.05  # How long a woken worker goes on claiming jobs, unless its slice is extended.
 GAP = 0.01  # How long a woken worker tries to empty its lane alone.
 STREAM = 0.025  # A stream of sends is looked at this often, since a message costs as much as ten short jobs.
-BURST = 4  # This many sends in that time are a stream.
-CAP = 8  # A lane's messages on their way. Each can fill a worker, and more would keep plain tasks waiting.
-RELAY = 2  # Of those, how many a worker sends at a time. Each worker that they wake does the same.
+BURST = 4  # This many sends within STREAM seconds are a stream.
+CAP = 8  # The most messages of one lane in the broker. Each can fill a worker, and more would delay plain tasks.
+RELAY = 2  # How many messages a woken worker sends to call in others, each of which does the same.
 COUNT = 1000  # Jobs are counted this far.
 
 
 class Poke(Struct):
-    at: float
-    most: int = 0  # Messages to send.
-    seen: int = 0
-    pace: int = 0
+    """A request to see whether a lane needs messages. Those for one lane are merged until it is looked at."""
+
+    at: float  # When to look.
+    most: int = 0  # The most messages to send.
+    seen: int = 0  # The highest number of a message that has reached a worker.
+    pace: int = 0  # Microseconds that one of the lane's jobs takes.
     fresh: bool = False  # A job has just become ready.
-    early: bool = False  # A job is about to.
+    early: bool = False  # A job is about to be committed.
     calm: bool = False  # A worker has just emptied the lane, and whoever fills it will poke.
 
 
@@ -44,7 +46,7 @@ def wanted(lane: Wakeups, now: int, lease: float) -> int:
     need = min(ceil(lane.ready / per_message), CAP)
     if need > lane.coming or not need:
         return max(need - lane.coming, 0)
-    # Those on the way may be lost, or no worker may be listening. One more tells, and ever more rarely.
+    # Those on the way may be lost or stuck in a busy worker, so one more follows, less often the longer jobs wait.
     return int(abs(now - lane.touched) > min(max((now - lane.oldest) / 2, SECOND), lease * SECOND))
 
 
@@ -92,14 +94,15 @@ class Waker(Background):
 
     def expect(self, lane: str) -> None:
         """Poke for a job that is not stored yet. In a stream of sends, workers are awake anyway."""
-        is_short = 0 < self._paces.get(lane, 0) < SLICE * SECOND  # A slow lane's messages may be rationed.
+        # A lane under Celery's `rate_limit` counts as slow. There a message that came too early would delay a job.
+        is_short = 0 < self._paces.get(lane, 0) < SLICE * SECOND
         if is_short and monotonic() - self._last_round > STREAM and not self._pokes:
             with self._lock:
                 self._pokes.setdefault(lane, Poke(0, early=True))
             self.nudge()
 
     def hurry(self) -> None:
-        """Someone in this process waits for a job, so its sends are no stream."""
+        """Send messages at once, not at a stream's pace, since someone in this process waits for a job."""
         if self._quiet_until:
             with self._lock:
                 self._quiet_until = 0
@@ -158,7 +161,9 @@ class Waker(Background):
         replies = dict(zip(asks, self._store.wakeups(list(asks.values()), count), strict=True))
         for lane, known in replies.items():
             if known.take and not self._publish(lane, known):
-                self.poke(lane, seen=known.sent, after=GAP, quiet=True)  # They are not on their way.
+                self.poke(
+                    lane, seen=known.sent, after=GAP, quiet=True
+                )  # Or the unsent ones would count as on their way.
         return replies
 
     def _publish(self, lane: str, known: Wakeups) -> bool:

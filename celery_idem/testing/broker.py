@@ -38,7 +38,7 @@ class Offline:
         return [due for due, _, _, request in self._messages if request["task"] in self._app.tasks]
 
     def run_next(self) -> bool | None:
-        """Handle the first message that is due. Returns whether it was a plain task's run, and notes its error."""
+        """Handle the first message that is due. True if a plain task ran, False if it became a job, else None."""
         now = Engine.of(self._app).clock.now()
         for position, (due, args, kwargs, request) in enumerate(self._messages):
             name = request["task"]

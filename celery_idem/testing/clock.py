@@ -19,19 +19,20 @@ def process_time() -> int:
 class ProcessClock(Clock):
     def __init__(self, store: Store) -> None:
         super().__init__(store)
-        self._lead = 0  # Microseconds that commits have used while time stood still, to keep their jobs in order.
+        # Jobs are ordered by when they were sent. While a test freezes time, this clock runs ahead by microseconds.
+        self._lead = 0
         self._travel = ExitStack()
 
     def now(self) -> int:
         return process_time() + self._lead + self.ahead
 
     def reach(self, time: int) -> None:
-        """A commit has used the moments up to this one. Seconds would mean that the test has gone back in time."""
+        """Catch up with the last time that a commit gave a job. A gap of seconds means the test went back in time."""
         if 0 < (behind := time - self.now()) < SECOND:
             self._lead += behind
 
     def move(self, microseconds: int) -> None:
-        """Move the library that the test is using, or else time-machine. Neither can start inside the other."""
+        """Move freezegun's time if the test has frozen it, and otherwise time-machine's. The two cannot be nested."""
         delta = timedelta(microseconds=microseconds)
         if not delta:
             return

@@ -1,4 +1,4 @@
-"""For `raise_errors=True`: which of the errors that jobs have raised has nothing made up for."""
+"""For `raise_errors=True`: raises the first error of a job that no retry or workflow has dealt with."""
 
 from celery.exceptions import Retry
 
@@ -17,7 +17,7 @@ class JobTraceback(Exception):
 
 
 def raise_first(engine: Engine, raised: dict[str, BaseException | None]) -> None:
-    """`raised` has the ids of jobs, and the ids and errors of plain tasks, in order."""
+    """`raised` has the ids of all that has raised, in order: with its error for a plain task, None for a job."""
     for id, plain in raised.items():
         if plain:
             raise plain

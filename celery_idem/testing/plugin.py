@@ -19,7 +19,7 @@ def idem(request: pytest.FixtureRequest) -> Iterator["Harness"]:
 
 
 def _set_up_database(request: pytest.FixtureRequest) -> bool:
-    """Whether pytest-django gives this test a database. It is set up first, in whatever spec the test names it."""
+    """Whether pytest-django gives this test a database. It is set up first, wherever the test names it."""
     if not request.config.pluginmanager.has_plugin("django"):
         return False
     named = [name for name in ("db", "transactional_db", "live_server") if name in request.fixturenames]

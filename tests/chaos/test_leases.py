@@ -1,6 +1,7 @@
 """The corners of leases and sweeping that a chaos run meets too rarely to rely on."""
 
 import threading
+from functools import partial
 
 import pytest
 from celery.signals import task_prerun
@@ -8,9 +9,11 @@ from celery.signals import task_prerun
 from celery_idem import Batch
 from celery_idem.errors import StoreBusy
 from celery_idem.machine import upkeep
+from celery_idem.model.keys import nonce
 from celery_idem.model.rows import SECOND, Phase
 from celery_idem.runtime import sweeper
 from celery_idem.runtime.leases import Leases
+from celery_idem.runtime.slices import claim
 from celery_idem.runtime.sweeper import Sweeper
 
 from ..support import ledger
@@ -53,6 +56,18 @@ def test_only_a_sweeper_takes_a_lease_back_as_it_alone_knows_of_outages(local):
         local.advance(31)
         local.engine.run_due([batch.job.id])  # As the worker does that ends the batch's last open member.
         assert local.engine.read(batch.job.id).phase is Phase.RUNNING
+
+
+def test_a_lease_that_lapsed_while_nobody_swept_is_taken_back_a_whole_lease_later(local):
+    one, lane = Sweeper(local.engine), echo.delay(1).snapshot.lane
+    job = local.engine.transact(partial(claim, lane=lane, token=nonce())).claimed
+    phases = []
+    for seconds in (0, 100, 10, 10, 8, 3):  # The lease is 30 seconds, and the store is away for the 100.
+        local.advance(seconds)
+        one.work()
+        phases.append(local.engine.read(job.id).phase)
+    one.stop()
+    assert phases == [Phase.RUNNING] * 5 + [Phase.READY]
 
 
 def test_sweeping_goes_on_when_the_stores_clock_is_set_back(local):

@@ -58,7 +58,7 @@ def test_after_an_outage_a_holder_has_a_whole_lease_in_which_to_come_back(own, s
     ledger.until(lambda: time.monotonic() > lapsed)
     server.start()
     # The sweeper's turn that ends this countdown has first looked at the lapsed lease.
-    ledger.until(lambda: marker.snapshot.phase is Phase.READY)
+    ledger.until(lambda: site.engine.read(marker.id).phase is Phase.READY)
     proxy.mend()
     ledger.set_flag("gate")
     assert job.get(30) == "gate"

@@ -43,16 +43,16 @@ def _problems() -> Iterator[CheckMessage]:
 
     given, installed = current_app.conf.get("idem"), apps.is_installed(APP)
     if given is None and hasattr(settings, "CELERY_IDEM"):
-        wakeups = (
+        hint = (
             'Call app.config_from_object("django.conf:settings", namespace="CELERY"), and import the app at start.'
         )
-        yield Error("The Celery app does not read CELERY_IDEM.", wakeups, id="celery_idem.E003")
+        yield Error("The Celery app does not read CELERY_IDEM.", hint, id="celery_idem.E003")
         return
     if given is None and not installed:
         return
     if not installed:
-        wakeups = "Add it and migrate. Sends in transactions need its outbox, with either store."
-        yield Error(f"{APP!r} is not in INSTALLED_APPS.", wakeups, id="celery_idem.E001")
+        hint = "Add it and migrate. Sends in transactions need its outbox, with either store."
+        yield Error(f"{APP!r} is not in INSTALLED_APPS.", hint, id="celery_idem.E001")
     if installed and apps.is_installed("django_tenants") and not _is_only_shared():
         hint = "Workers look for jobs in the public schema only. Each job knows its tenant."
         yield Error(f"{APP!r} must be in SHARED_APPS, and not in TENANT_APPS.", hint, id="celery_idem.E008")
@@ -91,8 +91,8 @@ def _database(alias: str) -> Iterator[CheckMessage]:
     elif apps.is_installed(APP):
         models = apps.get_app_config("celery_idem").get_models()
         if not all(router.allow_migrate_model(alias, model) for model in models if model._meta.managed):
-            wakeups = 'Let allow_migrate accept the app label "celery_idem" there.'
-            yield Error(f"{named}, where a router forbids its tables.", wakeups, id="celery_idem.E005")
+            hint = 'Let allow_migrate accept the app label "celery_idem" there.'
+            yield Error(f"{named}, where a router forbids its tables.", hint, id="celery_idem.E005")
 
 
 def _has_snapshots(alias: str) -> bool:
@@ -115,13 +115,13 @@ def _tasks(app: Any, parsed: Any, scopes: Any) -> Iterator[CheckMessage]:
     tasks = {name: task for name, task in app.tasks.items() if is_idempotent(task)}
     for pattern in parsed.tasks:
         if not any(name == pattern or fnmatchcase(name, pattern) for name in tasks):
-            wakeups = "Use the task's full name. Plain Celery tasks are routed by task_routes."
+            hint = "Use the task's full name. Plain Celery tasks are routed by task_routes."
             yield Warning(
-                f"CELERY_IDEM['tasks'][{pattern!r}] matches no idempotent task.", wakeups, id="celery_idem.W001"
+                f"CELERY_IDEM['tasks'][{pattern!r}] matches no idempotent task.", hint, id="celery_idem.W001"
             )
     if parsed.store == "django" and any(task.atomic for task in tasks.values()) and _has_snapshots(parsed.database):
-        wakeups = "Remove isolation_level from its OPTIONS. A body that outlasts a renewal of its lease cannot commit."
-        yield Warning(f"atomic=True needs {parsed.database!r} at READ COMMITTED.", wakeups, id="celery_idem.W002")
+        hint = "Remove isolation_level from its OPTIONS. A body that outlasts a renewal of its lease cannot commit."
+        yield Warning(f"atomic=True needs {parsed.database!r} at READ COMMITTED.", hint, id="celery_idem.W002")
     for name, task in tasks.items():
         if task.atomic and parsed.store != "django":
             yield Error("atomic=True needs CELERY_IDEM['store'] = \"django\".", obj=name, id="celery_idem.E006")

@@ -131,6 +131,9 @@ def why(engine: Engine, job: Run) -> str:
     if job.phase is Phase.HELD and isinstance(job, Task) and job.places:
         stalled = f" No worker is taking jobs from the queue {queue}." * (queue in overview.stalled)
         return _why_held(engine, job.places[-1]) + stalled
+    if job.phase is Phase.LATER and isinstance(job, Task) and job.deadline > job.due > overview.now:
+        latest = relative(job.deadline, overview.now)
+        return f"It waits for its calls to stop. It is due {due}, and {latest} at the latest if they go on."
     if job.due > overview.now:
         return f"It is backing off, and is tried again {due}." if job.phase is Phase.BACKOFF else f"It is due {due}."
     if queue in overview.stalled:

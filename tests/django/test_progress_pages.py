@@ -1,4 +1,4 @@
-"""A long job's progress where an operator looks: the dashboard, `idem show` and `idem watch`."""
+"""Progress and debouncing where an operator looks: the dashboard, `idem show` and `idem watch`."""
 
 import pytest
 from playwright.sync_api import expect
@@ -14,6 +14,19 @@ from .test_dashboard import Admin, browser  # noqa: F401
 def export(total):
     current_job().checkpoint(done=1500, total=total)
     raise Snooze(3600)
+
+
+@idempotent_task(key="page", debounce=200, max_delay=950)
+def reindex(page, edit):
+    pass
+
+
+@pytest.mark.stores("memory")
+def test_a_debounced_job_says_why_it_waits_and_for_how_long_at_most(local, cli):  # noqa: F811
+    for edit in range(2):
+        job = reindex.delay("home", edit)
+        local.advance(50)
+    assert "waits for its calls to stop. It is due in 2 min, and in 14 min at the latest" in cli("show", job.id)
 
 
 @pytest.mark.stores("memory")

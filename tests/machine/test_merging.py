@@ -41,7 +41,7 @@ def reindex(page, edit):
     ledger.note("reindex", edit)
 
 
-@idempotent_task(key="page", debounce=1.5)
+@idempotent_task(key="page", debounce=1.5, max_delay=2)
 def reindex_soon(page, edit):
     ledger.note("reindex", edit)
 
@@ -197,8 +197,12 @@ def test_on_workers_a_reminder_moves_and_edits_are_debounced(site):
         echo.apply_async(["cancelled"], countdown=1)
         get_job(echo.si("cancelled")).revoke(free=True)
         reminder = echo.apply_async(["cancelled"], countdown=3600)
+    with pytest.raises(KeyError), transaction.atomic(site.alias):
+        get_job(echo.si("cancelled")).revoke()
+        raise KeyError
     job.get(30)
     assert (ledger.values("reindex"), reminder.state) == ([8], "PENDING")
+    until(lambda: reindex_soon.delay("home", "endless") and "endless" in ledger.values("reindex"))
     assert get_job(echo.si("cancelled")).reschedule(countdown=0)
     assert until(lambda: ledger.values("echo")) == ["cancelled"]
 

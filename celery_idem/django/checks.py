@@ -43,9 +43,7 @@ def _problems() -> Iterator[CheckMessage]:
 
     given, installed = current_app.conf.get("idem"), apps.is_installed(APP)
     if given is None and hasattr(settings, "CELERY_IDEM"):
-        hint = (
-            'Call app.config_from_object("django.conf:settings", namespace="CELERY"), and import the app at start.'
-        )
+        hint = 'Call app.config_from_object("django.conf:settings", namespace="CELERY"), and import the app at start.'
         yield Error("The Celery app does not read CELERY_IDEM.", hint, id="celery_idem.E003")
         return
     if given is None and not installed:
@@ -116,9 +114,7 @@ def _tasks(app: Any, parsed: Any, scopes: Any) -> Iterator[CheckMessage]:
     for pattern in parsed.tasks:
         if not any(name == pattern or fnmatchcase(name, pattern) for name in tasks):
             hint = "Use the task's full name. Plain Celery tasks are routed by task_routes."
-            yield Warning(
-                f"CELERY_IDEM['tasks'][{pattern!r}] matches no idempotent task.", hint, id="celery_idem.W001"
-            )
+            yield Warning(f"CELERY_IDEM['tasks'][{pattern!r}] matches no idempotent task.", hint, id="celery_idem.W001")
     if parsed.store == "django" and any(task.atomic for task in tasks.values()) and _has_snapshots(parsed.database):
         hint = "Remove isolation_level from its OPTIONS. A body that outlasts a renewal of its lease cannot commit."
         yield Warning(f"atomic=True needs {parsed.database!r} at READ COMMITTED.", hint, id="celery_idem.W002")

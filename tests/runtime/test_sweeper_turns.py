@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from celery_idem.compat.internals import patched
+from celery_idem.compat.offline import patched
 from celery_idem.model.rows import SECOND
 from celery_idem.runtime.sweeper import TICK, Sweeper
 

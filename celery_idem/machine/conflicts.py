@@ -72,7 +72,9 @@ class Repeats:
     def checked(self, step: JobSpec, position: int) -> JobSpec:
         """The step, or else a job that fails in its place."""
         done = self._tx.holder(step.key, guess=True) if repeats.is_remembered(step) else None
-        if not (done and done.succeeded and self._had) or self._had.isdisjoint((done.id, *self._members(done))):
+        if not (done and done.succeeded and self._had):
+            return step
+        if self._had.isdisjoint(self._jobs(done) if isinstance(done, Flow) else [done.id]):
             return step
         return repeats.refused(step, digest(step.key, self._flow.seed, str(position)), repeats.asked_twice(step))
 
@@ -82,15 +84,17 @@ class Repeats:
         flow: Flow | None = self._flow
         while flow and type(flow) in (Chain, Group) and not flow.ended:
             if isinstance(flow, Chain):
-                found.update(self._members(flow, flow.cursor - 1))
+                found.update(self._jobs(flow, flow.cursor - 1))
             flow = self._tx.peek(flow.parent, Flow)
         return found
 
-    def _members(self, flow: Run | None, below: int | None = None) -> Iterator[str]:
-        """The ids of a flow's members that have succeeded, up to a position, and of those of the flows in it."""
-        count = (flow.size if below is None else below) if isinstance(flow, Flow) else 0
-        for part in self._tx.tagged(flow.id, [SUCCESS], -1, count) if flow and count > 0 else ():
-            if part.position < count:
-                yield (member := load_member(part.data)).run
-                if member.task in (Kind.CHAIN.task, Kind.GROUP.task):
-                    yield from self._members(self._tx.peek(member.run, Flow))
+    def _jobs(self, flow: Flow, below: int | None = None) -> Iterator[str]:
+        """The ids of the jobs that have succeeded in a flow and in the flows in it, up to a position."""
+        count = flow.size if below is None else below
+        for part in self._tx.tagged(flow.id, [SUCCESS], -1, count) if count > 0 else ():
+            if part.position >= count:
+                break
+            if (member := load_member(part.data)).task not in (Kind.CHAIN.task, Kind.GROUP.task):
+                yield member.run
+            elif inner := self._tx.peek(member.run, Flow):
+                yield from self._jobs(inner)

@@ -166,7 +166,8 @@ def is_left_behind(tx: Transaction, run: Run) -> bool:
 
 
 def _is_only_a_member(tx: Transaction, run: Run) -> bool:
-    return not run.sent and any(each(tx, run))
+    """Withdrawn interests count too: a group that its revoked chain has let go of was still sent by nobody else."""
+    return not run.sent and any(interest.slot for tag in (ACTIVE, INACTIVE) for interest in each(tx, run, tag))
 
 
 def refuse_cycle(tx: Transaction, waiting: Run, awaited: Run) -> None:

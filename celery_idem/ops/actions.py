@@ -51,12 +51,9 @@ class Action:
     rewind: bool | None = None
 
     def _perform(self, tx: Transaction, job: Run) -> bool:
-        if self.name == "resolve":
-            text = codec.dumps(self.result, self.engine.app.conf.result_serializer, "The result")
-            return actions.resolve(tx, job, text)
-        if self.name == "retry":
-            return actions.retry(tx, job, self.rewind)
-        return actions.revoke(tx, job) if self.name == "revoke" else actions.forget(tx, job)
+        serializer = self.engine.app.conf.result_serializer
+        result = codec.dumps(self.result, serializer, "The result") if self.name == "resolve" else ""
+        return actions.perform(tx, actions.Action(name=self.name, result=result, rewind=self.rewind), job)
 
     # Jobs that were picked one by one.
 

@@ -46,7 +46,8 @@ class Asked:
 
 
 def _keyed(spec: JobSpec) -> Iterator[JobSpec]:
-    if spec.ttl != 0 and not spec.partial:
+    is_empty_flow = not (spec.args or spec.steps)
+    if spec.ttl != 0 and not (spec.partial or is_empty_flow):
         yield spec
     for step in spec.steps:
         yield from _keyed(step)

@@ -9,6 +9,7 @@ from celery_idem import PER_CALL, BadArguments, chain, find_jobs, group, idempot
 
 from ..support import ledger
 from ..support.tasks import echo
+from ..support.workflows import start
 
 in_memory = pytest.mark.stores("memory")
 REFUSAL = r"twice.*test_repeats\.attempt.*PER_CALL"
@@ -121,3 +122,12 @@ def test_chains_side_by_side_may_share_a_job(local):
     job = chain(group(chain(attempt.si(7), echo.si(n)) for n in range(2)), echo.s()).delay()
     local.drain()
     assert (job.get(), ledger.values("attempt")) == ([0, 1], [7])
+
+
+@in_memory
+@pytest.mark.parametrize("empty", [group, chain])
+def test_a_chain_or_workflow_may_have_several_empty_flows(local, empty):
+    in_chain = chain(empty([]), echo.si(1), empty([]), echo.si(2)).delay()
+    in_workflow = start(lambda: len([empty([]).delay().get() for _ in range(2)]))
+    local.drain()
+    assert (in_chain.result, in_workflow.result) == (2, 2)

@@ -18,7 +18,7 @@ from celery_idem import (
 
 from ..support.ledger import set_flag
 from ..support.shop import audit, charge, effects, mail, paid, refund, ship
-from ..support.tasks import callback
+from ..support.tasks import broken, callback
 from .test_states import begin
 
 pytestmark = pytest.mark.stores("memory")
@@ -112,3 +112,14 @@ def test_sending_the_chain_again_does_not_run_the_step_that_a_person_revoked(loc
         job = chain(paid(1), chain(callback.s(), ship.si(1))).delay()
         local.drain()
     assert ("ship" in effects(1), type(job.result)) == (False, Cancelled)
+
+
+def test_a_nested_chain_does_not_ship_after_the_chain_that_refunded_has_been_revoked(local):
+    pack = broken.si("pack")
+    job = chain(paid(1), group(pack, chain(pack, ship.si(1)))).delay()
+    local.drain()
+    set_flag("mended")
+    pack.delay()
+    job.revoke()
+    local.drain()
+    assert effects(1) == ["charge", "refund"]

@@ -16,7 +16,14 @@ def in_states(player, *states, task=None):
 
 
 def failed_undos(player):
-    return in_states(player, "FAILURE", "REVOKED", task="programs.refund")
+    return in_states(player, "FAILURE", "REVOKED", task="programs.refund*")
+
+
+def holds_up_others(player):
+    """Jobs wait for a person behind a failed job in their line, or behind a run of their key that is unknown."""
+    waiting = {(job.name, job.kwargs.get("name")) for job in in_states(player, "PENDING")}
+    unknown = {(job.name, job.kwargs["name"]) for job in player.listed(error="OutcomeUnknown", task="programs.*")}
+    return bool(waiting & unknown or in_states(player, "FAILURE", task="programs.ordered"))
 
 
 def names(jobs):
@@ -33,7 +40,8 @@ def settle(player):
         waiting = in_states(player, "PENDING", "STARTED", "RETRY")
         if not waiting or idle > 6:  # Each countdown in a nest of flows takes a round.
             return waiting
-        if round > 6 and failed_undos(player):  # A job that calls the step directly tries again until it is undone.
+        # A job that calls the step directly tries again until it is undone, or until its line moves.
+        if round > 6 and (failed_undos(player) or holds_up_others(player)):
             return waiting
         player.play(Action("wait", (11 * MINUTE,)))
     raise AssertionError(f"No job runs for ever: {names(waiting)}")
@@ -51,6 +59,8 @@ def come_to_rest(player):
             waiting = settle(player)
         else:
             break
+    if waiting and holds_up_others(player):
+        return
     assert not waiting, f"Nothing stays open unless it waits for a person: {names(waiting)}"
     for job in find_jobs():  # A large value is kept by the job that made it, and others only refer to it.
         assert job.args is not None and not isinstance(job.result, DamagedRecord)

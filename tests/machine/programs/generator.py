@@ -8,7 +8,7 @@ from random import Random
 
 from .language import COUNTDOWN, DAY, EXPIRES, HOUR, MINUTE, Action, Call, Flow, Program, Work, calls_in
 
-TASKS = ("derived", "sync", "each", "fragile", "limited", "rated", "brief", "patient")
+TASKS = ("derived", "sync", "each", "fragile", "limited", "rated", "brief", "patient", "ordered")
 BODIES = ("replace", "open", "add", "send", "call")
 SHAPES = ("group", "chord", "batch", "native", "hook", "large", "countdown", "expires", "key", "alone")
 ACTIONS = ("retry", "revoke", "resolve", "forget", "filter", "pause", "direct", "wait", "age", "transaction", "crash")
@@ -54,9 +54,9 @@ class Generator:
             return work
         does = self.random.choice(self.some(BODIES))
         if does == "call":
-            # A ttl=0 task that replaces itself can never answer a direct call.
-            callees = [each for each in self.works if (each.task, each.does) != ("sync", "replace")]
-            return replace(work, does=does, inner=Call(self.random.choice(callees)))
+            # Neither an ordered task, nor a ttl=0 task that replaces itself, can ever answer a direct call.
+            callees = [w for w in self.works if w.task != "ordered" and (w.task, w.does) != ("sync", "replace")]
+            return replace(work, does=does, inner=Call(self.random.choice(callees))) if callees else work
         return replace(work, does=does, inner=self.batch(1) if does == "open" else self.shape(1, set()))
 
     def sendable(self):

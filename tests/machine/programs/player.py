@@ -160,7 +160,8 @@ class Player:
         self.books.ask(Call(work))
         self.turns[-1].outcome = outcome
         # A job that replaces itself has no result for its caller, and with ttl=0 says so with a RuntimeError.
-        with suppress(Crash, *FAILURES, *[RuntimeError] * (work.does == "replace")):
+        # So does an ordered task.
+        with suppress(Crash, *FAILURES, *[RuntimeError] * (work.does == "replace" or work.task == "ordered")):
             self.call(work)
 
     def call(self, work):
@@ -217,7 +218,7 @@ class Player:
         """The work that a job is for, or else "flow", "refund" or "hook"."""
         if not job.name.startswith("programs."):
             return "flow"
-        task = job.name.removeprefix("programs.").removesuffix("_each")
+        task = job.name.removeprefix("programs.").removesuffix("_each").removesuffix("_ordered")
         return task if task in ("refund", "hook") else self.works.get(job.kwargs.get("name"), "flow")
 
     def listed(self, **filters):
@@ -300,9 +301,9 @@ class Player:
         holds = turn.began == books.now
         rivals = [other for other in self.running if other[0].began == books.now and holds]
         books.expect(turn.direct or name not in turn.paused, "A paused task does not start", name)
-        if name not in ("derived", "each", "refund", "hook", "hook_each"):
+        if name not in ("derived", "each", "refund", "refund_ordered", "hook", "hook_each"):
             books.expect(all(other[1] != subject for other in rivals), "Two runs of a key never overlap", subject)
-        if name == "limited" and not turn.direct:
+        if name in ("limited", "ordered") and not turn.direct:
             books.expect(all(other[2] != name for other in rivals), "A limit holds", subject)
         self.running.append((turn, subject, "" if turn.direct else name))
         try:

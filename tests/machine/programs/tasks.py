@@ -28,9 +28,11 @@ TASKS = {
     "fragile": declare("fragile", key="name", on_crash="fail"),
     "limited": declare("limited", key="name", limit=Limit(concurrency=1)),
     "rated": declare("rated", key="name", limit=Limit(rate="1/m", per="name")),
+    "ordered": declare("ordered", key="name", limit=Limit(ordered=True, name="line")),
     "brief": declare("brief", key="name", ttl=BRIEF_TTL),
     "patient": declare("patient", key="name", retry=RetryPolicy(attempts=2, wait=2 * MINUTE)),
     "refund": declare("refund", "refund"),
+    "refund_ordered": declare("refund_ordered", "refund", limit=Limit(ordered=True, name="line")),
     "hook": declare("hook", "callback"),
     "hook_each": declare("hook_each", "callback", key=PER_CALL),
 }
@@ -46,7 +48,8 @@ def build(shape):
         task, name = TASKS[shape.work.task], shape.work.name
         options = {option: value for option in ("countdown", "expires") if (value := getattr(shape, option))}
         signature = (task.s if shape.takes else task.si)(name=name).set(**options)
-        return step(signature, undo=getattr(TASKS["refund"], shape.undo)(name=name)) if shape.undo else signature
+        refund = TASKS["refund_ordered" if shape.work.task == "ordered" else "refund"]
+        return step(signature, undo=getattr(refund, shape.undo)(name=name)) if shape.undo else signature
     members = [build(member) for member in shape.members]
     if shape.native:
         return getattr(celery, shape.kind)(*members)

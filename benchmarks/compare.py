@@ -28,14 +28,14 @@ class Case(NamedTuple):
     others: tuple = ()  # Reported, and no part of the goal.
 
 
-def wide(slow):
+def wide(slow, goal=None):
     return [
         Case("jobs of 20 ms", ("single", 200, 0.02), 0.95),
         Case("jobs of 200 ms", ("single", 20, 0.2), 0.95),
         Case("50 tasks on 3 queues", ("mixed", 3000 // slow), 0.95),
         Case("order flow on 3 queues", ("orders", 2000 // slow)),
-        Case("Celery's own chain", ("native_chains", 1500 // slow)),
-        Case("100 kB arguments", ("single", 400, 0, 100_000)),
+        Case("Celery's own chain", ("native_chains", 1500 // slow), goal),
+        Case("100 kB arguments", ("single", 400, 0, 100_000), goal),
         Case("idle latency", ("latency", 30), 1 / 1.5),
     ]
 
@@ -45,13 +45,15 @@ SETUPS = [
         "Redis",
         {"store": "redis"},
         [
-            Case("single calls", ("single", 4000), 2, ("results", "once", "powertools"), ("bare", "dramatiq")),
-            Case("chains of 5", ("chains", 4000), 3),
+            Case("single calls", ("single", 4000), 2, ("results", "once", "powertools"), ("bare",)),
+            Case("single calls, against Dramatiq", ("single", 4000), 1, ("dramatiq",)),
+            Case("chains of 5", ("chains", 4000), 4.5),
+            Case("chains of 5, against Dramatiq", ("chains", 4000), 1.5, ("dramatiq",)),
             Case("workflows of 5 steps, against chains", ("workflows", 4000), 0.8, ("chains",)),
-            Case("10,000 members, chord", ("fan_out", 10_000), 5, ("results", "dramatiq")),
-            Case("10,000 members, Batch", ("fan_out", 10_000, True), 5, ("results", "dramatiq")),
+            Case("10,000 members, chord", ("fan_out", 10_000), 3, ("results", "dramatiq")),
+            Case("10,000 members, Batch", ("fan_out", 10_000, True), 3, ("results", "dramatiq")),
             Case("sending 10,000", ("send_in_bulk", 10_000), 10, ("results", "bare")),
-            Case("direct call, first", ("direct", 2000), 1, ("powertools",)),
+            Case("direct call, first", ("direct", 2000), 1.2, ("powertools",)),
             Case("direct call, replayed", ("direct", 2000, True), 1, ("powertools",)),
             *wide(1),
         ],
@@ -60,8 +62,8 @@ SETUPS = [
         "PostgreSQL",
         {"store": "postgres"},
         [
-            Case("single calls", ("single", 2000), 2, ("results", "dbos")),
-            Case("chains of 5", ("chains", 2000), 2, ("results", "dbos")),
+            Case("single calls", ("single", 2000), 2.5, ("results", "dbos")),
+            Case("chains of 5", ("chains", 2000), 2.5, ("results", "dbos")),
             Case("workflows of 5 steps", ("workflows", 2000), 2, ("dbos",), ("chains",)),
             Case("workflows of 5 steps, against chains", ("workflows", 2000), 0.8, ("chains",)),
             Case("10,000 members, chord", ("fan_out", 10_000), 5),
@@ -69,11 +71,13 @@ SETUPS = [
             Case("sending 10,000", ("send_in_bulk", 10_000), 5),
             Case("direct call, first", ("direct", 1000), peers=()),
             Case("direct call, replayed", ("direct", 1000, True), peers=()),
-            Case("sends in transactions", ("in_transactions", 1000)),
+            Case("sends in transactions", ("in_transactions", 1000), 1.5),
             Case("atomic=True", ("atomic", 1000)),
-            *wide(2),
+            *wide(2, 1),
         ],
     ),
+    ("Redis, 1 ms away", {"store": "redis", "delay": 1}, [Case("single calls", ("single", 1000), 4)]),
+    ("PostgreSQL, 1 ms away", {"store": "postgres", "delay": 1}, [Case("single calls", ("single", 1000), 4)]),
     ("Redis, RabbitMQ broker", {"store": "redis", "broker": "rabbitmq"}, [Case("single calls", ("single", 3000))]),
     ("Redis, threads pool", {"store": "redis", "pool": "threads"}, [Case("single calls", ("single", 3000))]),
     ("MariaDB", {"store": "mariadb"}, [Case("single calls", ("single", 1000))]),
@@ -130,7 +134,7 @@ def line(where, case, figures):
 def chart(path, results):
     from matplotlib.figure import Figure
 
-    shown = [(where, case, figures) for where, case, figures in results if (case.goal or 0) > 1]
+    shown = [(where, case, figures) for where, case, figures in results if (case.goal or 0) > 1 and "," not in where]
     columns = {where: [r[1:] for r in shown if r[0] == where] for where, _, _ in shown}
     figure = Figure(figsize=(11, 8), layout="constrained")
     grid = figure.subplots(max(map(len, columns.values())), len(columns), squeeze=False)

@@ -68,7 +68,16 @@ def mixed(count):
 def chains(count, make=chain):
     if SYSTEM == "dbos":
         return rate(count, partial(s.queue.enqueue, s.steps), STEPS)
+    if SYSTEM == "dramatiq":
+        return rate(count, pipeline, STEPS)
     return rate(count, lambda first: make(*(step.si(first + n) for n, step in enumerate(s.steps))).delay(), STEPS)
+
+
+def pipeline(first):
+    import dramatiq
+
+    steps = [step.message_with_options(args=(first + n,), pipe_ignore=True) for n, step in enumerate(s.steps)]
+    dramatiq.pipeline(steps).run()
 
 
 def workflows(count):

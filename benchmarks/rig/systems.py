@@ -17,11 +17,11 @@ with open(Path(SETUP["folder"]) / "effects", "r+b") as file:
 times = memoryview(runs)[JOBS : 9 * JOBS].cast("d")
 
 
-def effect(number, seconds=0, payload=None):
+def effect(order_id, seconds=0, payload=None):
     if seconds:
         time.sleep(seconds)
-    times[number] = time.monotonic()
-    runs[number] += 1
+    times[order_id] = time.monotonic()
+    runs[order_id] += 1
 
 
 def dbos():
@@ -56,7 +56,7 @@ def dramatiq():
 
     dramatiq.set_broker(broker := RedisBroker(url=REDIS))
     broker.add_middleware(GroupCallbacks(RedisBackend(url=f"{REDIS}/1")))
-    return dramatiq.actor(effect)
+    return dramatiq.actor(effect), [dramatiq.actor(effect, actor_name=f"step{number}") for number in range(STEPS)]
 
 
 def celery():
@@ -113,7 +113,7 @@ if SYSTEM == "dbos":
     if __name__ == "__main__":
         threading.Event().wait()
 elif SYSTEM == "dramatiq":
-    job = dramatiq()
+    job, steps = dramatiq()
 else:
     app, QUEUES = celery()
     ROUTES = app.conf.task_routes = {}

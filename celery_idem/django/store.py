@@ -62,6 +62,9 @@ class SqlStore(Store):
     def _in_order(self, *statements: Statement) -> list[Sequence[Any]]:
         return [result.rows for result in self._use(lambda session: session.query(statements))]
 
+    def has_outbox(self, database: str) -> bool:
+        return database == self._alias and self._vendor == "postgresql" and not self._joined()
+
     def commit(self, change: Change) -> Reply:
         # In one order everywhere, and rows that have members last, so that commits rarely deadlock. A key is given
         # up before it is taken.

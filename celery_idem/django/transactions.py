@@ -17,6 +17,7 @@ from django.db import connections, router, transaction
 
 from ..errors import ConfigError, StoreBusy, StoreUnavailable
 from ..model.keys import nonce
+from ..model.specs import JobSpec
 from ..runtime.background import log
 from ..runtime.current import running
 from ..runtime.eager import eagerly, propagate
@@ -36,6 +37,7 @@ APP = "celery_idem.django"
 NO_APP = f"Add {APP!r} to INSTALLED_APPS and migrate: sends in transactions need its outbox, with either store"
 VENDORS = ("postgresql", "mysql", "sqlite")
 DELIVER_FOR = 0.25
+SMALL = 20_000  # Characters in an entry.
 RECHECK = 30  # Seconds until another database, whose outbox could not be used, is looked at again.
 
 
@@ -45,6 +47,7 @@ class _Sent(threading.local):
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.fresh: dict[str, list[str]] = defaultdict(list)  # Since its last commit.
+        self.calls: dict[str, Sequence[JobSpec]] = {}  # What the first few of those hold, which spares reading them.
         self.awaited: dict[str, list[str]] = defaultdict(list)  # Those that `flush` has to see delivered.
 
 
@@ -96,7 +99,7 @@ class DjangoTransactions(Transactions):
         allowed = alias == self._alias or router.allow_migrate(alias, "celery_idem", model_name="outbox")
         return allowed and connections[alias].vendor in VENDORS
 
-    def defer(self, entry: str, awaited: bool) -> Callable[[], bool]:
+    def defer(self, entry: str, awaited: bool, specs: Sequence[JobSpec] = ()) -> Callable[[], bool]:
         opened = self._open_aliases() or [self._alias]
         usable = [alias for alias in opened if self._has_outbox(alias)]
         if not usable:
@@ -110,6 +113,8 @@ class DjangoTransactions(Transactions):
             outbox.put(name, entry)
         if connection.in_atomic_block and in_transaction(connection):  # Any other entry is left to a worker.
             self._sent.fresh[alias].append(name)
+            if specs and len(self._sent.calls) < PAGE and len(entry) < SMALL and self._engine.store.has_outbox(alias):
+                self._sent.calls[name] = specs
             if awaited:
                 self._sent.awaited[alias].append(name)
             on_commit(connection, partial(self._committed, alias))
@@ -123,10 +128,11 @@ class DjangoTransactions(Transactions):
     def _committed(self, alias: str) -> None:
         if not (names := self._sent.fresh.pop(alias, None)):
             return
-        delivery = Delivery(self._engine)
+        delivery, calls = Delivery(self._engine), [self._sent.calls.pop(name, ()) for name in names]
         with eagerly(self._engine) as eager:
             try:
-                self._deliver_named(alias, names, delivery)
+                if not (all(calls) and delivery.deliver_at_once(names, [spec for each in calls for spec in each])):
+                    self._deliver_named(alias, names, delivery)
             except StoreUnavailable as error:
                 log.warning("The jobs of this transaction stay in the outbox until a worker delivers them: %s", error)
                 return

@@ -51,7 +51,7 @@ class Snapshot:
     def __init__(self, cached: Iterable[Record] = ()) -> None:
         self.records: dict[str, Record | None] = {}
         self.holders: dict[str, str] = {}  # For a key: the id of its current run, or "" if it has none.
-        self.refusals: set[str] = set()  # The limiters that have refused a start.
+        self.refusals: set[str] = set()  # As in a Reply.
         for record in cached:
             self.remember(record.id, record)
         self.unsure = set(self.records)  # Ids and keys that were cached or guessed, and not read.
@@ -79,6 +79,7 @@ class Transaction:
         self.new_work = False
         self.claim: Claim | None = None
         self.limiters: dict[str, LimiterChange] = {}
+        self.delivers: Sequence[str] = ()
         self.refusals = snapshot.refusals
         self.notified: dict[str, None] = {}
         self.signals: list[tuple[str, Run, Failure | None]] = []
@@ -295,7 +296,7 @@ class Transaction:
         """What to commit, and the records that it writes."""
         edited = {id: record for id, record in self._records.items() if self._is_edited(id, record)}
         counts = [(id, add) for id, add in self._counts.items() if id not in edited and any(add)]
-        acts = bool(edited or counts or self.claim or self._parts or self.limiters)
+        acts = bool(edited or counts or self.claim or self._parts or self.limiters or self.delivers)
         unsure = self._snapshot.unsure
         checks = [
             (id, old.version if (old := self._known[id]) else "")
@@ -306,8 +307,8 @@ class Transaction:
             return None, []
         writes, parts = [self._write(id, record) for id, record in edited.items()], list(self._parts.values())
         change = Change(token_urlsafe(6), writes, checks, parts, counts, self._drops, self.claim, self.new_work)
-        if self.limiters:
-            change.limiters = list(self.limiters.values())
+        if self.limiters or self.delivers:
+            change.limiters, change.delivers = list(self.limiters.values()), self.delivers
         return change, [record for record in edited.values() if record]
 
     def _write(self, id: str, new: Record | None) -> Write:

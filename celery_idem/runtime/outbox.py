@@ -16,6 +16,7 @@ from ..model import codec
 from ..model.keys import as_id, digest
 from ..model.specs import Failure, JobSpec, Kind
 from ..model.stored import FORMAT, Stored, decode_marked, decoder, encode
+from ..stores import OUTBOX
 from .background import log
 from .current import running
 from .eager import run_here
@@ -40,7 +41,7 @@ class Entry(Stored):
 def defer(engine: Engine, entry: Entry) -> Callable[[], bool]:
     if entry.feed and (run := running.get()):
         run.opened_batch = True  # A member's additions have to reach the batch before its own end does.
-    return engine.transactions.defer(FORMAT + encode(entry), awaited=bool(entry.feed))
+    return engine.transactions.defer(FORMAT + encode(entry), awaited=bool(entry.feed), specs=entry.specs)
 
 
 def undelivered(engine: Engine) -> list[Entry]:
@@ -78,6 +79,24 @@ class Delivery:
         self._held_up.update(entry.keys)
         self.left.append(id)
         return False
+
+    def deliver_at_once(self, names: Sequence[str], specs: Sequence[JobSpec]) -> bool:
+        """Submit these entries' calls and delete the entries, in one commit. False if `deliver` has to do it."""
+
+        def decide(tx: Transaction) -> list[str]:
+            if OUTBOX in tx.refusals:  # A savepoint has rolled one back, or a worker has delivered it.
+                return []
+            tx.delivers = names
+            return _apply(tx, Entry(specs=tuple(specs)))
+
+        try:
+            self.sent += (ids := self._engine.transact(decide, wait=False).value)
+        except IdemError as error:
+            if isinstance(error, StoreUnavailable) and not isinstance(error, StoreBusy):
+                raise
+            return False
+        run_here(ids)
+        return bool(ids)
 
     def _submit(self, entry: Entry, text: str) -> None:
         try:

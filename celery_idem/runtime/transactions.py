@@ -1,12 +1,13 @@
 """What the library asks of a framework's database transactions. Without Django there are none."""
 
 from asyncio import AbstractEventLoop
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from ..errors import ConfigError
+from ..model.specs import JobSpec
 from ..stores import Store
 from ..stores.format1 import OldOutbox
 
@@ -29,8 +30,8 @@ class Transactions:
         """Whether the caller is inside a transaction on the store's own database."""
         return False
 
-    def defer(self, entry: str, awaited: bool) -> Callable[[], bool]:
-        """Put an entry into the outbox. Returns a function that tells whether it is still there."""
+    def defer(self, entry: str, awaited: bool, specs: Sequence[JobSpec] = ()) -> Callable[[], bool]:
+        """Put an entry into the outbox, with its `specs` if it is one of calls. Returns a test for its being there."""
         raise ConfigError("There is no outbox without Django")
 
     def deferred(self) -> list[str]:

@@ -26,6 +26,7 @@ DROP_STEP = 1000
 Span = tuple[str, str]  # The names of indexes that lie between these two.
 EVERY: Sequence[Span] = (("", "\x7f"),)
 UNLIMITED = 2**31 - 1
+OUTBOX = "outbox"
 
 
 def spans_of(phases: Iterable[Phase]) -> list[Span]:
@@ -105,6 +106,7 @@ class Change(Struct, array_like=True):
     claim: Claim | None = None  # Made after the writes.
     new_work: bool = False  # A full store refuses this, and must still take the rest.
     limiters: Sequence[LimiterChange] = ()  # Made after the writes, and before the claim.
+    delivers: Sequence[str] = ()  # Entries to delete from the outbox, if the store `has_outbox`. A missing one refuses.
 
     def conflicts(self, rows: Mapping[str, Row], holders: Iterable[Row]) -> dict[str, Row | None]:
         """Given the rows that it names, and those that hold its keys: the ones that keep it from being applied."""
@@ -132,7 +134,7 @@ class Reply(Struct):
     conflicts: dict[str, Row | None] | None = None
     drained: list[str] = []
     claimed: Row | None = None
-    refusal: str = ""  # With no conflicts: a limiter that has refused its take, so nothing was applied.
+    refusal: str = ""  # With no conflicts: OUTBOX, or a limiter that has refused its take. Nothing was applied.
     woken: list[tuple[str, str]] = []  # The id and index of the rows that limiters have moved to their lanes.
     reminders: list[tuple[str, int]] = []  # The id and `due` of limiters that this commit has given a time to go on.
 
@@ -164,6 +166,10 @@ class Store(ABC):
     """
 
     resends = 0  # Grows whenever a request was sent again, so that a caller knows it may have missed a reply.
+
+    def has_outbox(self, database: str) -> bool:
+        """Whether a commit can delete entries from that database's outbox."""
+        return False
 
     @abstractmethod
     def commit(self, change: Change) -> Reply: ...

@@ -2,7 +2,7 @@
 -- statements cannot give behind PgBouncer. `change` is a Change as JSON, and `labels` has the task, queue, state and
 -- error of each index that it writes to. A claim starts looking at `since`, and then once more at `lowest`.
 -- Returns [NULL, the claimed row as it was, the drained ids, what each limiter reports]. On a conflict it returns [the
--- rows that hold the keys of new rows] if there are any, and otherwise NULL. If a limiter refuses, it returns [its id].
+-- rows that hold the keys of new rows] if there are any, and otherwise NULL. On a refusal, it returns [who refused].
 CREATE OR REPLACE FUNCTION celery_idem_commit_2(change jsonb, labels jsonb, since bigint, lowest bigint) RETURNS json
 LANGUAGE plpgsql
 SET lock_timeout = 400
@@ -103,6 +103,18 @@ BEGIN
     DELETE FROM celery_idem_parts
     WHERE ctid = ANY (ARRAY(SELECT ctid FROM celery_idem_parts WHERE owner = change->5->>i LIMIT 1000));
   END LOOP;
+
+  IF change->9 <> '[]' THEN
+    FOR i IN 0 .. jsonb_array_length(change->9) - 1 LOOP
+      DELETE FROM celery_idem_outbox_entries WHERE name = change->9->>i;
+      IF NOT FOUND THEN
+        taken := '"outbox"';
+        RAISE SQLSTATE 'ID001';
+      END IF;
+    END LOOP;
+    -- A crash that lost this commit would bring the entries back, and the commit that claims a job waits for this one.
+    SET LOCAL synchronous_commit = off;
+  END IF;
 
   FOR i IN 0 .. jsonb_array_length(change->8) - 1 LOOP
     item := celery_idem_limit_2(change->8->i, stamp);

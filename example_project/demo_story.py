@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from celery_idem import find_jobs
+from celery_idem import find_jobs, get_job
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.files.uploadedfile import SimpleUploadedFile
@@ -21,6 +21,7 @@ from config import celery_app
 from outside import analytics, gateway
 from shop.models import AuditEntry, Order, Product, Upload
 from shop.one_big_job import process_order
+from shop.workflows import collect_transfer
 
 BASKETS = [("MUG", 1), ("MUG", 2), ("TEA", 3), ("TEA", 1), ("URN", 1)]
 PATIENCE = 120
@@ -93,7 +94,7 @@ def bank_transfer(deployment, critical):
     form = {"email": "buyer@example.com", "offer": "MUG@9.50", "quantity": 1, "method": "transfer"}
     browser.post(browser.get("/").url, form)
     order = Order.objects.latest("pk")
-    [job] = find_jobs(task="shop.workflows.collect_transfer")
+    job = get_job(collect_transfer.si(order.pk, order.cents))
     show = [sys.executable, "-m", "celery", "-A", "config", "idem", "show", job.id, "--json"]
 
     def waiting():

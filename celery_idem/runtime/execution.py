@@ -161,6 +161,8 @@ class Execution:
             request = self.request(**extra)
             if self.job.interests:
                 self._canvas = self.engine.patiently(partial(Canvas, self.engine, self.job, request["id"]))
+                if self._canvas.relay:
+                    self._cached = (*self._cached, self._canvas.relay)
         except Exception as error:
             self.record(Outcome(Phase.FAILED, error=codec.dump_error(error)))
             return

@@ -1,6 +1,7 @@
 """Sends one of Celery's own canvases on, once the job behind one of its messages has ended."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from celery import Task as PlainTask
@@ -15,13 +16,14 @@ from ..errors import ResultUnavailable, StoreUnavailable
 from ..machine import attempts, single
 from ..machine.attempts import Outcome
 from ..machine.members import error_of
+from ..machine.transaction import Transaction
 from ..model import codec
 from ..model.interests import Member, load_member
 from ..model.retry import RetryPolicy
 from ..model.rows import FAILURE, REVOKED, SUCCESS, Lane, Phase
-from ..model.runs import Relay, Task
+from ..model.runs import Record, Relay, Task
 from ..model.specs import Kind
-from .engine import Engine
+from .engine import Done, Engine
 from .monitoring import Events
 from .requests import apply_edits, traced_id
 
@@ -36,12 +38,20 @@ def _as_task(work: Callable[[], None]) -> None:
     work()
 
 
-def send_on(engine: Engine, relay: Relay, events: Events | None, is_eager: bool) -> None:
+def send_on(
+    engine: Engine,
+    relay: Relay,
+    events: Events | None,
+    is_eager: bool,
+    cached: Sequence[Record] = (),
+    then: Callable[[Transaction], None] | None = None,
+) -> Done[bool]:
+    """`cached` and `then` are as for an Execution."""
     try:
         member = load_member(engine.store.parts(relay.id, [single.SLOT])[single.SLOT].data)
         request = Context(engine.decode(relay.request, is_call=True), is_eager=is_eager)
         request.delivery_info = {"is_eager": is_eager, "priority": Lane.parse(relay.lane).options.get("priority")}
-        job = engine.read(member.run)
+        job = next((each for each in cached if each.id == member.run), None) or engine.read(member.run)
         if isinstance(job, Task) and job.canvas:
             apply_edits(request, engine.decode(job.canvas))
         # The job has been traced under the message's id, so Celery's tools must not hear of that id again.
@@ -59,7 +69,8 @@ def send_on(engine: Engine, relay: Relay, events: Events | None, is_eager: bool)
         outcome = Outcome(
             Phase.FAILED if wait is None else Phase.BACKOFF, error=codec.dump_error(error), delay=wait or 0
         )
-    engine.patiently(lambda: engine.transact(lambda tx: attempts.finish(tx, relay, outcome), [relay]))
+    finish = partial(attempts.finish, claimed=relay, outcome=outcome)
+    return engine.patiently(lambda: engine.transact(finish, [relay], last=then))
 
 
 def _traced(engine: Engine, relay: Relay, member: Member, request: Any) -> Outcome:

@@ -66,7 +66,7 @@ class Canvas:
 
     def __init__(self, engine: "Engine", job: Task, id: str) -> None:
         waiting = [interest for interest in job.interests if interest.state == PENDING]
-        relay = next((engine.read(each.flow) for each in waiting if each.kind is Kind.RELAY), None)
+        relay = self.relay = next((engine.read(each.flow) for each in waiting if each.kind is Kind.RELAY), None)
         self._message: Mapping[str, Any] = engine.decode(relay.request) if isinstance(relay, Relay) else {}
         # A job that other canvases may share is no member of this one's group.
         names = (*_FOLLOWERS, "chord", "group", "group_index") if self._message.get("id") == id else _FOLLOWERS

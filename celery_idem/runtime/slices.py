@@ -152,17 +152,22 @@ class Slice:
                 self._engine.transactions.tidy()
                 self._tidied = monotonic()
             self._followed, self._asked = "", False
-            run = run_claimed(
-                self._engine,
-                job,
-                self._tracer,
-                worker=self._worker,
-                cached=cached,
-                then=self._next,
-                events=self._events,
-                host=self._host() if isinstance(job, Workflow) else None,
-            )
-            job, cached = self._after(run.done if run else None)
+            job, cached = self._after(self._run(job, cached))
+
+    def _run(self, job: Run, cached: Sequence[Record]) -> Done[bool] | None:
+        if isinstance(job, Relay):
+            return relay.send_on(self._engine, job, self._events, False, cached, self._next)
+        run = run_claimed(
+            self._engine,
+            job,
+            self._tracer,
+            worker=self._worker,
+            cached=cached,
+            then=self._next,
+            events=self._events,
+            host=self._host() if isinstance(job, Workflow) else None,
+        )
+        return run.done if run else None
 
     def _host(self) -> Host | None:
         """A workflow's pass may stay beyond the slice, for a hundredth of the message's time limit at most."""
@@ -179,7 +184,8 @@ class Slice:
         """The job to run next, and the records that its commit is likely to need."""
         if done and self._followed:
             step = next(record for record in done.written if isinstance(record, Run) and record.id == self._followed)
-            return step, [record for record in done.written if isinstance(record, Chain | Workflow)]
+            needed = Task if isinstance(step, Relay) else Chain | Workflow
+            return step, [record for record in done.written if isinstance(record, needed)]
         if done and self._asked:
             return self._from_lane(done)
         if self._is_over():
@@ -198,11 +204,11 @@ class Slice:
         if self._is_over():
             return
         for job in tx.written():
-            if isinstance(job, Task) and self._can_follow(job) and not tx.get(pause_id(job.task), Record, guess=True):
+            if isinstance(job, Run) and self._can_follow(job) and not tx.get(pause_id(job.task), Record, guess=True):
                 self._followed = attempts.take(tx, job, self._token).id
                 return
         # Should this process die in Celery's hooks for this job, the next would count as interrupted.
-        if (config := self._config(self._lane)) and not config.fail_on_crash:
+        if not ((config := self._config(self._lane)) and config.fail_on_crash):
             self._claim(tx)
             self._asked = True
 
@@ -212,17 +218,16 @@ class Slice:
         except NotRegistered:
             return None
 
-    def _can_follow(self, job: Task) -> bool:
-        if job.phase is not Phase.READY:
+    def _can_follow(self, job: Run) -> bool:
+        if job.phase is not Phase.READY or job.attempts:
             return False
-        lane, config = Lane.parse(job.lane), self._config(job.lane)
-        return bool(
-            config
+        lane = Lane.parse(job.lane)
+        if lane.queue not in self._wake["queues"] or "routing_key" in lane.options:
+            return False
+        return isinstance(job, Relay) or bool(
+            (config := self._config(job.lane))
             and (job.interests or (isinstance(job, Workflow) and job.turn))
-            and not job.attempts
             and not (config.fail_on_crash or config.limits or config.task.rate_limit)
-            and lane.queue in self._wake["queues"]
-            and "routing_key" not in lane.options
             and _time_limits(job.lane) == self._limits
         )
 

@@ -147,7 +147,8 @@ def test_revoke_expires_priority_rate_limit_and_a_base_class_keep_their_meaning(
     revoke([waiting.id, "n"])
     until(named.ready)
     assert (waiting.state, named.state, site.app.AsyncResult(waiting.id).state) == ("REVOKED",) * 3
-    assert echo.delay("later").state == "REVOKED"
+    with pytest.raises(Cancelled, match="free=True"):
+        echo.delay("later")
     assert waiting.retry()
     assert waiting.get(30) == "later"
 

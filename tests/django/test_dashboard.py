@@ -232,4 +232,4 @@ def test_it_says_when_redis_keeps_no_log(site, browser):
         site.configure({"store": server.url})
         page = Admin(site, browser).log_in("operator")
         page.goto("./")
-        expect(page.locator(".notice.RETRY")).to_contain_text("keeps no append-only log")
+        expect(page.locator(".notice.RETRY:visible")).to_contain_text("keeps no append-only log")

@@ -34,11 +34,6 @@ apply = idempotent_task(name="ordered.apply", limit=LINE, retry=RetryPolicy(atte
 once = idempotent_task(name="ordered.once", limit=LINE, retry=RetryPolicy(attempts=1))(body)
 
 
-@idempotent_task(limit=Limit(ordered=True, per="customer"), atomic=True)
-def booked(customer, event):
-    applied.append(event)
-
-
 @idempotent_task(limit=LINE, ttl=0, key="customer", retry=RetryPolicy(attempts=1))
 def refresh(customer):
     body(customer, "refresh")
@@ -207,6 +202,10 @@ def test_a_sender_that_meets_a_lock_is_not_overtaken_by_its_own_next_call(local)
 
 @pytest.mark.stores("postgres", "mariadb", "sqlite")
 def test_atomic_jobs_hand_their_lines_on_in_their_own_transactions(local):
+    @idempotent_task(limit=Limit(ordered=True, per="customer"), atomic=True, app=local.engine.app, shared=False)
+    def booked(customer, event):
+        applied.append(event)
+
     booked.delay_many((n % 3, n) for n in range(18))
     [lane] = lanes(local)
     together(4, lambda _: work(local, lane))

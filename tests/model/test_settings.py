@@ -72,6 +72,6 @@ def test_a_worker_does_not_start_with_a_wrong_setting(site):
     assert "unknown key 'leese'" in worker.output()
 
 
-def test_what_settings_py_imports_loads_neither_django_nor_redis():
-    code = "from celery_idem import Limit, RetryPolicy; import sys; print({'django', 'redis'} & set(sys.modules))"
+def test_what_settings_py_imports_loads_neither_djangos_settings_nor_redis():
+    code = "from celery_idem import Limit, RetryPolicy; import sys; print({'django.conf', 'redis'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

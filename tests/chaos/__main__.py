@@ -92,7 +92,8 @@ class Node:
 
 class Chaos:
     def __init__(self, run, stack):
-        self.run, self.long = run, run.lease * 1.5
+        # To show a missing token, a freeze has to outlast the frozen worker's turn to sweep as well as its lease.
+        self.run, self.long = run, run.lease * (5 if run.sabotage == "token" else 1.5)
         self.database = stack.enter_context(Postgres())
         self.store = self.database if run.store == "postgres" else stack.enter_context(Redis(*Redis.DURABLE))
         self.broker = stack.enter_context(RabbitMQ() if run.broker == "rabbitmq" else Redis("appendonly yes"))
@@ -153,7 +154,7 @@ class Chaos:
                 sender.kill()
         else:
             # Workers that are free come first and, for a freeze, the one in the middle of a long body.
-            slow = int((ledger.folder() / "busy").read_text() or 0) if fault == "freeze" else 0
+            slow = int(ledger.until((ledger.folder() / "busy").read_text, 120)) if fault == "freeze" else 0
             able = self.workers[:2] if fault == "kill-child" else self.workers
             able = able[luck % len(able) :] + able[: luck % len(able)]
             worker = min(able, key=lambda w: (w.busy.locked(), slow not in (w.pid, *w.children())))

@@ -14,7 +14,7 @@ from .services import program
 
 SMALL = "--flows=60 --faults=2 --pace=1.5 --lease=2"
 BROKEN = {
-    "token": (f"--sabotage=token {SMALL} --only freeze", "jobs with two recorded successes"),
+    "token": (f"--sabotage=token {SMALL} --faults=1 --only freeze", "jobs with two recorded successes"),
     "renewal": (f"--sabotage=renewal {SMALL} --patience=4 --only double-messages", "repeats that no fault explains"),
     "relay": (f"--sabotage=relay {SMALL} --patience=4 --only kill-sender-at-commit", "accepted flows not finished"),
     "plain": (f"--plain {SMALL} --patience=4 --only double-messages", "jobs with two recorded successes"),
@@ -50,15 +50,11 @@ def test_the_promise_holds_under_every_kind_of_fault(store, broker, tmp_path):
     assert figures["jobs"] > 2 * figures["flows"]
 
 
-@pytest.fixture(scope="module")
-def broken_runs(tmp_path_factory):
-    """They mostly wait, so they run side by side."""
-    with ExitStack() as stack:
-        yield {name: start(stack, BROKEN[name][0], tmp_path_factory.mktemp(name)) for name in BROKEN}
-
-
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("name", BROKEN)
-def test_the_audit_catches_a_missing_safeguard(broken_runs, name):
-    assert table(broken_runs[name])[BROKEN[name][1]] > 0
-    assert broken_runs[name].returncode == (name != "plain")
+def test_the_audit_catches_a_missing_safeguard(name, tmp_path):
+    arguments, finding = BROKEN[name]
+    with ExitStack() as stack:
+        run = start(stack, arguments, tmp_path)
+        assert table(run)[finding] > 0
+    assert run.returncode == (name != "plain")

@@ -11,7 +11,9 @@ from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections, transaction
 from django.test import override_settings
 
-from celery_idem import (
+from django.test.utils import CaptureQueriesContext
+
+from celery_idem import Batch
     Batch,
     ConfigError,
     JobNotFound,
@@ -27,6 +29,7 @@ from celery_idem.runtime.engine import Engine
 
 from ..conftest import SQL, migrate
 from ..support import ledger, servers
+from ..support.crowd import counted
 from ..support.tasks import add, broken, callback, echo
 
 ATOMIC = """
@@ -126,6 +129,35 @@ def test_every_kind_of_send_waits_for_the_commit_and_a_rollback_leaves_no_key(lo
     assert [job.state for job in jobs] == ["SUCCESS"] * 3
     assert len(ledger.read("callback")) == 1
     assert not outbox()
+
+
+@pytest.mark.stores("postgres")
+def test_on_postgresql_one_request_after_the_commit_delivers_the_calls_and_empties_the_outbox(local, site):
+    echo.delay(1)
+    with counted(local.engine.store) as trips, CaptureQueriesContext(connections[site.alias]) as queries:
+        with transaction.atomic(site.alias):
+            jobs = [echo.delay(2), chain(echo.si(3), echo.si(4)).delay()]
+            written = len(queries)
+        assert (len(trips), [query["sql"] for query in queries[written:]]) == (1, ["COMMIT"])
+    assert not outbox()
+    assert local.engine.store._query("SHOW synchronous_commit") == [("on",)]
+    local.drain()
+    assert [job.result for job in jobs] == [2, 4]
+
+
+@pytest.mark.stores("postgres")
+def test_a_call_that_its_sender_remembers_is_delivered_only_while_its_entry_is_there(local, site):
+    with transaction.atomic(site.alias):
+        echo.delay("kept")
+        savepoint = connections[site.alias].savepoint()  # Django keeps the commit hooks of one that is made by hand.
+        echo.delay("rolled back")
+        transaction.savepoint_rollback(savepoint, site.alias)
+    with transaction.atomic(site.alias):
+        transaction.on_commit(local.engine.transactions.deliver_outbox, site.alias)  # A worker comes first.
+        job = echo.delay("raced")
+    local.drain()
+    assert ledger.values("echo") == ["kept", "raced"]
+    assert (job.snapshot.counts.duplicates, outbox()) == (0, [])
 
 
 def test_entries_that_are_relayed_twice_or_cannot_be_read_repeat_and_hold_up_nothing(local, site):

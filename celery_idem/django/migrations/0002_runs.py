@@ -6,12 +6,19 @@ from django.db import migrations, models
 import celery_idem.django.models
 
 FUNCTIONS = ("limit", "commit")
+# The default method takes longer to compress a large argument than all the rest of its job takes.
+LZ4 = """DO $$ BEGIN
+    ALTER TABLE celery_idem_jobs ALTER data SET COMPRESSION lz4;
+    ALTER TABLE celery_idem_parts ALTER data SET COMPRESSION lz4;
+    ALTER TABLE celery_idem_outbox_entries ALTER entry SET COMPRESSION lz4;
+EXCEPTION WHEN feature_not_supported OR undefined_table THEN END $$"""
 
 
 def add_function(apps: Any, editor: Any) -> None:
     if editor.connection.vendor == "postgresql":
         for name in FUNCTIONS:
             editor.execute(Path(__file__).with_name(f"0002_{name}.sql").read_text(), None)
+        editor.execute(LZ4, None)
 
 
 def drop_function(apps: Any, editor: Any) -> None:

@@ -10,10 +10,9 @@ import pytest
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections, transaction
 from django.test import override_settings
-
 from django.test.utils import CaptureQueriesContext
 
-from celery_idem import Batch
+from celery_idem import (
     Batch,
     ConfigError,
     JobNotFound,

@@ -70,7 +70,7 @@ def test_a_job_follows_a_call_that_names_another_time(local, make):
         make("a").apply_async(countdown=countdown)
     assert runs_after(local, 500) == 1
     for hours in (1, 3):
-        make("b").apply_async(eta=datetime.now(timezone.utc) + timedelta(hours=hours, seconds=500))
+        make("b").apply_async(eta=datetime.now(timezone.utc) + timedelta(hours=hours))
     assert runs_after(local, 3 * 3600) == 1
 
 

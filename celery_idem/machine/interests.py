@@ -10,10 +10,12 @@ from ..errors import Deadlock
 from ..model.codec import is_reference
 from ..model.interests import UNDO, Interest, load_interest
 from ..model.keys import digest
+from ..model.limiters import QUEUED
 from ..model.rows import PENDING, Counts, Phase
 from ..model.runs import Batch, Chain, Run, Task
 from ..model.stored import encode
 from ..stores import Part
+from . import limiter
 from .transaction import Transaction
 
 INLINE = 4
@@ -175,6 +177,8 @@ def refuse_cycle(tx: Transaction, waiting: Run, awaited: Run) -> None:
         yield from (tx.get(i.flow, Run) for i in each(tx, run) if i.state == PENDING)
         yield tx.get(run.next, Run) if run.current else None
         yield tx.get(run.undoes, Run) if isinstance(run, Task) and not run.succeeded else None
+        if run is waiting and isinstance(run, Task) and limiter.is_ordered(run) and not run.has_members:
+            yield from limiter.first_jobs(tx, run.places[0].id, QUEUED)  # A direct caller heads its line.
 
     if any(run.id == awaited.id for run in (waiting, *_reachable(waiting, held_up))):
         raise Deadlock(f"{waiting} and {awaited} would wait for each other for ever")

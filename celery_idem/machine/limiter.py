@@ -141,17 +141,18 @@ def _spec_of(limiter: Limiter) -> LimitSpec:
     return LimitSpec(id=limiter.id, concurrency=capacity, interval=interval, lead=lead, ordered=bool(ordered))
 
 
-def _tasks(tx: Transaction, limiter: Limiter, tag: str) -> list[Task]:
-    ids = [part.name for part in tx.tagged(limiter.id, [tag], -1, PAGE)]
+def first_jobs(tx: Transaction, limiter: str, tag: str) -> list[Task]:
+    """A page of the jobs that are queued at this limiter, or of those that have a place."""
+    ids = [part.name for part in tx.tagged(limiter, [tag], -1, PAGE)]
     tx.load(ids)
-    return [run for id in ids if (run := tx.peek(id, Task)) and any(place.id == limiter.id for place in run.places)]
+    return [run for id in ids if (run := tx.peek(id, Task)) and any(place.id == limiter for place in run.places)]
 
 
 def advance(tx: Transaction, limiter: Limiter) -> None:
     """Have the store give the places that time has freed, or forget an idle limiter. As a rule it reads nothing."""
     limit = _spec_of(limiter)
     if limiter.damaged:  # Its jobs know its numbers.
-        places = (place for tag in (QUEUED, PLACED) for run in _tasks(tx, limiter, tag) for place in run.places)
+        places = (place for tag in (QUEUED, PLACED) for run in first_jobs(tx, limiter.id, tag) for place in run.places)
         limit = next((place for place in places if place.id == limiter.id), limit)
     _change(tx, limit).looked = True
     if limiter.counts.open and len(limiter.state.lanes) > 1 and not limit.ordered:
@@ -173,7 +174,7 @@ def _pass_on_idle_places(tx: Transaction, limiter: Limiter, limit: LimitSpec) ->
         return
     change = _change(tx, limit)
     change.look_at = tx.now + LAPSE // 10
-    for run in [run for tag in (PLACED, QUEUED) for run in _tasks(tx, limiter, tag) if run.lane in idle]:
+    for run in [run for tag in (PLACED, QUEUED) for run in first_jobs(tx, limiter.id, tag) if run.lane in idle]:
         if run.phase in (Phase.READY, Phase.HELD):
             _keep_only(tx, run, ())
             run.phase, change.look_at = Phase.READY, tx.now

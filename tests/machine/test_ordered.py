@@ -2,7 +2,18 @@
 
 import pytest
 
-from celery_idem import Batch, ConfigError, Limit, RetryPolicy, chain, get_job, idempotent_task, step, workflow
+from celery_idem import (
+    Batch,
+    ConfigError,
+    Deadlock,
+    Limit,
+    RetryPolicy,
+    chain,
+    get_job,
+    idempotent_task,
+    step,
+    workflow,
+)
 from celery_idem.errors import StoreBusy
 from celery_idem.model.limiters import LIMITERS
 from celery_idem.ops.details import why
@@ -245,3 +256,19 @@ def test_a_job_that_is_rescheduled_keeps_its_place(local):
     assert local.drain() == 0
     local.advance(101)
     assert (local.drain(), applied) == (2, [1, 2])
+
+
+@idempotent_task(bind=True)
+def hands_to_the_line(self, customer):
+    raise self.replace(once.si(customer, "replacement"))
+
+
+@pytest.mark.stores("memory")
+def test_a_job_that_calls_what_waits_behind_it_in_its_line_fails_with_deadlock(local):
+    job, _ = once.delay("a", "caller"), hands_to_the_line.delay("a")
+    once.pause()
+    local.drain()
+    once.resume()
+    during["caller"] = lambda: hands_to_the_line("a")
+    local.drain()
+    assert (job.state, type(job.result)) == ("FAILURE", Deadlock)

@@ -56,6 +56,8 @@ class Generator:
         if does == "call":
             # Neither an ordered task, nor a ttl=0 task that replaces itself, can ever answer a direct call.
             callees = [w for w in self.works if w.task != "ordered" and (w.task, w.does) != ("sync", "replace")]
+            if task == "ordered":  # The callee could hand its work to a job behind the caller in the line.
+                callees = [each for each in callees if not each.does]
             return replace(work, does=does, inner=Call(self.random.choice(callees))) if callees else work
         return replace(work, does=does, inner=self.batch(1) if does == "open" else self.shape(1, set()))
 

@@ -5,26 +5,28 @@ validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
 nav:
   - index.md
   - quickstart.md
-  - How to:
+  - Write tasks:
       - howto/keys.md
       - howto/retries.md
       - howto/scheduling.md
+      - howto/limits.md
+      - howto/progress.md
+      - howto/testing.md
+  - Combine them:
       - howto/flows.md
       - howto/undo.md
       - howto/batches.md
       - howto/events.md
       - howto/workflows.md
-      - howto/tenants.md
-      - howto/limits.md
+  - Fit your project:
       - howto/transactions.md
-      - howto/progress.md
+      - howto/tenants.md
       - howto/async.md
-      - howto/testing.md
       - howto/convert.md
-      - howto/celery.md
       - howto/tracing.md
-      - howto/operate.md
+  - Run it:
       - howto/production.md
+      - howto/operate.md
       - howto/upgrade.md
   - Explanation:
       - explanation/design.md
@@ -34,8 +36,14 @@ nav:
       - explanation/architecture.md
       - explanation/coming-from.md
   - Reference:
+      - reference/glossary.md
       - reference/api.md
       - reference/settings.md
       - reference/cli.md
+      - reference/dashboard.md
       - reference/signals.md
       - reference/checks.md
+      - reference/calls.md
+      - reference/flows.md
+      - reference/celery.md
+      - reference/stores.md

@@ -44,7 +44,14 @@ def test_the_reference_has_every_public_name_and_setting():
     assert [name for name in names if f"`{name}`" not in settings] == []
 
 
-def test_the_readmes_links_lead_somewhere():
-    links = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / "README.md").read_text())
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md", "example_project/README.md"])
+def test_links_outside_the_manual_lead_somewhere(name):
+    links = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / name).read_text())
     assert links
-    assert [link for link in links if not (ROOT / link).exists()] == []
+    assert [link for link in links if not ((ROOT / name).parent / link).exists()] == []
+
+
+def test_the_architecture_names_files_that_exist():
+    names = re.findall(r"`(\w+/[\w/]+\.\w+)`", (ROOT / "docs/explanation/architecture.md").read_text())
+    assert names
+    assert [name for name in names if not ((ROOT / name).exists() or (ROOT / "celery_idem" / name).exists())] == []

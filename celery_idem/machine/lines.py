@@ -25,10 +25,10 @@ def put_undo_first(tx: Transaction, undo: Run) -> None:
         limiter.wait(tx, undo, line, (theirs.position if theirs else waiting.sent_at) - 1)
 
 
-def let_pass(tx: Transaction, run: Run) -> None:
-    """Put a run that a flow has just sent in front of that flow's failed job, which takes the line back afterwards."""
+def let_pass(tx: Transaction, flow: Run, run: Run) -> None:
+    """Put a run that a flow asks for in front of that flow's failed job, which takes the line back afterwards."""
     is_waiting = run.phase in (Phase.HELD, Phase.LATER, Phase.NEXT) and limiter.is_ordered(run)
-    if not (is_waiting and isinstance(run, Task) and (flows := _failing_flows(tx, run))):
+    if not (is_waiting and isinstance(run, Task) and (flows := _failing_flows(tx, flow, run))):
         return
     line = run.places[0]
     front = tx.tagged(line.id, [PLACED, QUEUED], -1, FRONT)
@@ -51,12 +51,12 @@ def _flows_of(tx: Transaction, run: Run) -> Iterator[str]:
             yield from (interest.flow for interest in interests.each(tx, below, tag))
 
 
-def _failing_flows(tx: Transaction, run: Run) -> set[str]:
-    """The flows above a run that have a failed member. A group's later members are no handlers, and must wait."""
+def _failing_flows(tx: Transaction, flow: Run | None, run: Run) -> set[str]:
+    """This flow and those above it, if they have a failed member. A group's later members are no handlers."""
     found = set()
-    while (flow := tx.peek(run.parent, Run)) and flow.has_members:
+    while flow and flow.has_members:
         is_member = isinstance(flow, Group) and any(interest.flow == flow.id for interest in run.interests)
         if flow.counts.failed and not is_member:
             found.add(flow.id)
-        run = flow
+        run, flow = flow, tx.peek(flow.parent, Run)
     return found

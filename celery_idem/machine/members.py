@@ -108,7 +108,7 @@ def wait_for(tx: Transaction, flow: Run, interest: Interest, spec: JobSpec | Non
         outcomes.mark_refused(tx, interest, error, Member(run=run.id if run else "", task=task))
         return None
     outcomes.join(tx, run, interest)
-    lines.let_pass(tx, run)
+    lines.let_pass(tx, flow, run)
     return run
 
 
@@ -195,7 +195,7 @@ def callback(tx: Transaction, flow: Flow, name: str) -> JobSpec | None:
 def fire(tx: Transaction, flow: Flow, name: str) -> None:
     if spec := callback(tx, flow, name):
         flow.fired += (name,)
-        lines.let_pass(tx, submit.send_unattended(tx, spec))
+        lines.let_pass(tx, flow, submit.send_unattended(tx, spec))
 
 
 def give_up(tx: Transaction, flow: Run, error: Failure) -> None:

@@ -272,3 +272,14 @@ def test_a_job_that_calls_what_waits_behind_it_in_its_line_fails_with_deadlock(l
     during["caller"] = lambda: hands_to_the_line("a")
     local.drain()
     assert (job.state, type(job.result)) == ("FAILURE", Deadlock)
+
+
+@pytest.mark.stores("memory")
+def test_a_chains_second_try_passes_its_failed_step_also_with_a_job_that_someone_else_has_sent(local):
+    failures["ship"] = 1
+    job = chain(step(once.si("a", "charge"), undo=once.si("a", "refund")), once.si("a", "ship")).delay()
+    local.drain()
+    once.delay("a", "charge")
+    job.retry()
+    local.drain()
+    assert applied == ["charge", "refund", "charge", "ship"]

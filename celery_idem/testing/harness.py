@@ -99,13 +99,11 @@ class Harness:
 
         With `raise_errors`, it then raises the first error that neither a retry nor a workflow has made up for.
         """
-        self._raised.clear()
         return self._report(self._drain(), raise_errors)
 
     def run_for(self, duration: float | timedelta, *, raise_errors: bool = False) -> int:
         """Let this much time pass, and run each job at the moment that it falls due. Otherwise as `drain()`."""
         left = round(to_seconds(duration, "run_for") * SECOND)
-        self._raised.clear()
         runs = self._drain()
         for _ in range(ENDLESS):
             # Only waits count, or the time that jobs take would push the last of eight daily runs out of eight days.
@@ -128,8 +126,11 @@ class Harness:
         return min([NEVER, *self._offline.due_times(), *(due_at(at.phase, first, at.keep) for at, first in firsts)])
 
     def _report(self, runs: int, raise_errors: bool) -> int:
+        # Errors from before this call count too: a view's send may have been refused when its transaction committed.
+        raised = self._raised.copy()
+        self._raised.clear()
         if raise_errors:
-            raise_first(self.engine, self._raised)
+            raise_first(self.engine, raised)
         return runs
 
     def _drain(self) -> int:

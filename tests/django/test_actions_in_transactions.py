@@ -4,7 +4,7 @@ import pytest
 from celery.exceptions import NotRegistered
 from django.db import transaction
 
-from celery_idem import InProgress, KeyConflict, chain, find_jobs, get_job
+from celery_idem import Cancelled, InProgress, KeyConflict, chain, find_jobs, get_job
 
 from ..machine.test_states import begin
 from ..support import ledger
@@ -104,3 +104,13 @@ def test_a_revocation_by_filter_reaches_a_job_that_falls_due_before_the_commit(s
         local.advance(101)
         local.engine.run_due([job.id])
     assert (local.drain(), job.state) == (0, "REVOKED")
+
+
+@pytest.mark.stores("postgres")
+def test_raise_errors_reports_a_send_that_was_refused_after_the_commit(site, local):
+    echo.delay(1).revoke()
+    with transaction.atomic(site.alias):
+        echo.delay(1)
+    with pytest.raises(Cancelled, match="free=True"):
+        local.drain(raise_errors=True)
+    local.drain(raise_errors=True)

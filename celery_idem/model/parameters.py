@@ -135,7 +135,10 @@ class Parameters:
         except (BadArguments, SoftTimeLimitExceeded):
             raise
         except Exception as error:
-            raise BadArguments(f"The {what} function of {self.name} raised {error!r}") from error
+            given = ", ".join([*self.positional[: len(args)], *(f"{name}=..." for name in kwargs)])
+            raise BadArguments(
+                f"The {what} function of {self.name} raised {error!r}. It has to take the task's arguments: ({given})."
+            ) from error
 
     def per(self, per: str | Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         """A call's value of a limit's `per`, in one spelling."""

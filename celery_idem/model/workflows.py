@@ -64,10 +64,12 @@ class Workflow(Task, tag="workflow"):
         """Why it may be neither sent again nor retried, if it may not."""
         if self.handler is None or not self.ended or self.succeeded or (self.resumable and self.phase is Phase.FAILED):
             return ""
+        back = "runs the failed step again" if self.handled else "goes back to where it was revoked"
         go_on = " retry(rewind=False) goes on from where it stopped." if self.phase is Phase.FAILED else ""
         return (
-            f"{self} has acted on an error or on being revoked, as with a refund, so going back may not be safe. "
-            f"Check what it did: retry(rewind=True) then runs the failed step again.{go_on}"
+            f"{self} has acted on {'an error' if self.handled else 'being revoked'}, as with a refund, so going back "
+            f"may not be safe. Check what it did: retry(rewind=True) on that job then {back}.{go_on} "
+            "After forget() on it, a send starts from the top, and skips the steps that have succeeded."
         )
 
 

@@ -221,7 +221,7 @@ def test_freeing_a_workflow_does_not_let_its_next_run_ship_what_its_handler_refu
     job.revoke(free=True)
     again = start(refunds_if_revoked) if at_once else None
     local.run_for(1000)
-    with pytest.raises(FlowError, match="rewind"):
+    with pytest.raises(FlowError, match=r"acted on being revoked.*rewind.*forget\(\)"):
         again.get(0) if again else start(refunds_if_revoked)
     assert ledger.values("echo") == ["charge", "refund"]
 

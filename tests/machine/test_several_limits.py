@@ -123,6 +123,9 @@ def test_per_may_be_a_function_of_the_arguments(local):
     assert [(tenant["host"], n) for tenant, n, _ in starts] == [("x", 0), ("y", 0)]
     with pytest.raises(BadArguments, match=r"Limit.per function of several.call raised KeyError"):
         call.delay({})
+    limit(local, Limit(rate="1/h", per=lambda tenant: tenant))
+    with pytest.raises(BadArguments, match=r"take the task's arguments: \(tenant, n\)"):
+        call.delay("x")
 
 
 @pytest.mark.stores("memory")

@@ -127,6 +127,8 @@ class Books:
         # With ttl=0, a new call of a job whose replacement or batch has failed runs the body again.
         again = work.task == "sync" and work.does in ("replace", "open")
         again |= work.does == "replace" and self.may_be_forgotten(work)  # Its replacement may never have succeeded.
+        # A replacement that has failed may have been built from a result that was then undone.
+        again |= work.does == "replace" and any(effect.refunds for effect in self.receipts.values())
         again |= self.may_be_freed(work)  # A body that had begun may succeed, and the next call still runs.
         self.expect(not (ran and ran.recorded) or again, "No body runs after its recorded success", work)
         self.expect(not (ran and ran.refunds), "An outside key is not used again after its refund", work)

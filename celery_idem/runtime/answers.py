@@ -25,7 +25,7 @@ from .current import Calls, note_sender
 from .engine import local_jobs
 from .execution import Execution
 from .guards import Suspended
-from .handling import Errors, is_open_failure
+from .handling import Errors, is_being_handled, is_open_failure
 from .holder import Holder
 from .journal import Journal, read_parts
 
@@ -43,6 +43,7 @@ class Answers:
         self._slots: dict[str, str] = {}  # For the ids of the jobs that it has started.
         self._again: set[str] = set()  # The failed steps that it has been asked to send again.
         self._must_cancel = flow.interrupted is not None  # It was revoked, and has yet to raise Cancelled.
+        self._revocation: Cancelled | None = None  # Once it has raised that.
         self.fault: Exception | None = None  # A guard's error. It fails the workflow even if the function catches it.
         self._thread = get_ident()
         self.suspended, self.swallowed, self._skips = False, 0, 0
@@ -162,6 +163,12 @@ class Answers:
                 "makes a call inside a transaction, which cannot stay open while it waits. "
                 "Put the transaction into a task, with atomic=True."
             )
+        if self._revocation and not is_being_handled(self._revocation):
+            # An `except Exception` in a billing loop would otherwise go on charging a customer who has cancelled.
+            self.refuse(
+                "was revoked, but has caught Cancelled and makes a call after that `except` block. "
+                "Clean up inside an `except Cancelled` block, and end that with `raise`."
+            )
         reset = guards.replaying.set(None)
         try:
             self.act_on_errors()
@@ -195,7 +202,8 @@ class Answers:
         if self._must_cancel:
             self._must_cancel, self._journal.horizon = False, float("inf")
             self._asked = asking.Asked(self.job)  # The handler may need a job that was called off.
-            raise Cancelled(f"{self.job} was revoked")
+            self._revocation = Cancelled(f"{self.job} was revoked")
+            raise self._revocation
 
     def _locate(self, subject: str, what: str) -> str:
         try:

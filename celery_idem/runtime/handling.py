@@ -1,5 +1,6 @@
 """The errors that a pass has raised in a workflow's function, and which of them the function has handled."""
 
+import sys
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -14,6 +15,14 @@ from .journal import Journal
 def is_open_failure(entry: Member | Call) -> bool:
     """A step that has failed or was revoked, and whose error has not been handled."""
     return isinstance(entry, Member) and entry.state in (FAILURE, REVOKED) and not entry.withdrawn
+
+
+def is_being_handled(error: BaseException) -> bool:
+    """The caller is in an `except` or `finally` block that this error has entered, however deep."""
+    current = sys.exc_info()[1]
+    while current is not None and current is not error:
+        current = current.__context__
+    return current is error
 
 
 class Errors:

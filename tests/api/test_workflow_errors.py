@@ -1,5 +1,7 @@
 """What becomes of a workflow whose steps fail, and of one that is retried or revoked."""
 
+from contextlib import suppress
+
 import pytest
 
 import celery_idem
@@ -273,3 +275,43 @@ def test_a_revoked_workflow_without_a_handler_can_be_retried(local, when):
     mend("charge")
     job.retry(), local.drain(), local.advance(11), local.drain()
     assert (job.get(), ran().count("ship")) == ([1, None, 1], 1)
+
+
+def test_a_loop_that_swallows_its_revocation_charges_no_more(local):
+    def main():
+        for month in range(3):
+            with suppress(Exception):
+                charge(month)
+                sleep(100)
+
+    job = start(main)
+    local.drain()
+    job.revoke()
+    local.run_for(1000)
+    assert ran() == ["charge"]
+    with pytest.raises(FlowError, match="inside an `except Cancelled` block"):
+        job.get(0)
+    job.revoke()
+    local.drain()
+    assert job.state == "REVOKED"
+
+
+def test_the_handler_of_a_revocation_may_catch_errors_and_be_followed_by_finally(local):
+    def main():
+        try:
+            sleep(100)
+        except Cancelled:
+            try:
+                ship(1)
+            except Exception:
+                refund(1)
+            raise
+        finally:
+            notify("ended")
+
+    ledger.set_flag("break-ship")
+    job = start(main)
+    local.drain()
+    job.revoke()
+    local.drain()
+    assert (job.state, ran()) == ("REVOKED", ["ship", "refund", "notify"])

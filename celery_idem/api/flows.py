@@ -189,16 +189,16 @@ class Compiler:
         return {name: self.spec(node, RESULT) for name, node in signatures.items() if node is not None} or None
 
     def _compile(self, node: Any, given: Given, options: Mapping[str, Any], depth: int) -> JobSpec:
-        if isinstance(node, dict):
+        if isinstance(node, dict) and {"task", "options"} <= node.keys():
             node = self._from_celery(node)
+        elif not isinstance(node, Flow | Step):
+            raise TypeError(f"A flow is made of signatures, such as task.si(1), and flows; not of {node!r}")
         if isinstance(node, Flow):
             if depth >= DEEPEST:
                 raise BadArguments(f"Flows can be nested {DEEPEST} deep, and this one is deeper")
             return self._flow(node, NOTHING if node.immutable else given, {**options, **node.options}, depth + 1)
         if isinstance(node, Step):
             raise TypeError("step(..., undo=...) must be directly in a chain, which is what decides to undo it")
-        if not isinstance(node, dict):
-            raise TypeError(f"A flow is made of signatures, such as task.si(1), and flows; not of {node!r}")
         return self._task(node, NOTHING if node.get("immutable") else given, options)
 
     def _from_celery(self, node: Any) -> Any:

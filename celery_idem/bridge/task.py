@@ -194,7 +194,16 @@ class IdempotentTask(messages.Receiver, Generic[P, R]):
         if unusable := [key for key in ("link", "link_error", "task_id") if options.get(key)]:
             raise TypeError(f"{self.name}.delay_many does not take {unusable[0]}=. Add chains to a Batch instead.")
         engine = Engine.of(self.app)
-        specs = (self.__spec(engine, args, {}, options) for args in calls)
+
+        def spec(args: Sequence[Any]) -> JobSpec:
+            if not isinstance(args, list | tuple):
+                raise BadArguments(
+                    f"{self.name}.delay_many takes a tuple of arguments for each job, not {type(args).__name__}. "
+                    "For one argument, write delay_many((value,) for value in values)."
+                )
+            return self.__spec(engine, args, {}, options)
+
+        specs = map(spec, calls)
         return sum(not receipt.merged for chunk in chunks(specs) for receipt in send(engine, chunk, bulk=True))
 
     def retry(

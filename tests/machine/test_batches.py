@@ -476,3 +476,11 @@ def test_a_batch_ends_when_one_commit_ends_its_last_member_and_has_a_chain_await
     perform("fill")
     local.drain()
     assert flow.get() == 3
+
+
+@pytest.mark.stores("memory")
+def test_rows_given_in_place_of_calls_are_refused_with_the_right_spelling(local):
+    with pytest.raises(TypeError, match=r"task.si\(1\)"), Batch() as batch:
+        batch.add([{"task": "wash up"}])
+    with pytest.raises(TypeError, match=r"delay_many\(\(value,\)"):
+        echo.delay_many([1, 2])

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
+from itertools import dropwhile
 from time import monotonic
 from typing import Any
 
@@ -47,7 +48,7 @@ class _Sent(threading.local):
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.fresh: dict[str, list[str]] = defaultdict(list)  # Since its last commit.
-        self.calls: dict[str, Sequence[JobSpec]] = {}  # What the first few of those hold, which spares reading them.
+        self.calls: dict[str, tuple[JobSpec, ...]] = {}  # What the first few hold, which spares reading them.
         self.awaited: dict[str, list[str]] = defaultdict(list)  # Those that `flush` has to see delivered.
 
 
@@ -99,7 +100,7 @@ class DjangoTransactions(Transactions):
         allowed = alias == self._alias or router.allow_migrate(alias, "celery_idem", model_name="outbox")
         return allowed and connections[alias].vendor in VENDORS
 
-    def defer(self, entry: str, awaited: bool, specs: Sequence[JobSpec] = ()) -> Callable[[], bool]:
+    def defer(self, entry: str, awaited: bool, specs: tuple[JobSpec, ...] = ()) -> Callable[[], bool]:
         opened = self._open_aliases() or [self._alias]
         usable = [alias for alias in opened if self._has_outbox(alias)]
         if not usable:
@@ -128,11 +129,11 @@ class DjangoTransactions(Transactions):
     def _committed(self, alias: str) -> None:
         if not (names := self._sent.fresh.pop(alias, None)):
             return
-        delivery, calls = Delivery(self._engine), [self._sent.calls.pop(name, ()) for name in names]
+        delivery, calls = Delivery(self._engine), {name: self._sent.calls.pop(name, ()) for name in names}
         with eagerly(self._engine) as eager:
             try:
-                if not (all(calls) and delivery.deliver_at_once(names, [spec for each in calls for spec in each])):
-                    self._deliver_named(alias, names, delivery)
+                rest = dropwhile(lambda name: calls[name] and delivery.deliver_at_once(name, calls[name]), names)
+                self._deliver_named(alias, list(rest), delivery)
             except StoreUnavailable as error:
                 log.warning("The jobs of this transaction stay in the outbox until a worker delivers them: %s", error)
                 return

@@ -79,7 +79,7 @@ class Transaction:
         self.new_work = False
         self.claim: Claim | None = None
         self.limiters: dict[str, LimiterChange] = {}
-        self.delivers: Sequence[str] = ()
+        self.delivers = ""
         self.refusals = snapshot.refusals
         self.notified: dict[str, None] = {}
         self.signals: list[tuple[str, Run, Failure | None]] = []

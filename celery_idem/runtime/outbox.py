@@ -80,14 +80,14 @@ class Delivery:
         self.left.append(id)
         return False
 
-    def deliver_at_once(self, names: Sequence[str], specs: Sequence[JobSpec]) -> bool:
-        """Submit these entries' calls and delete the entries, in one commit. False if `deliver` has to do it."""
+    def deliver_at_once(self, name: str, specs: tuple[JobSpec, ...]) -> bool:
+        """Submit an entry's calls and delete it, in one commit. False if it is left to `deliver`."""
 
         def decide(tx: Transaction) -> list[str]:
-            if OUTBOX in tx.refusals:  # A savepoint has rolled one back, or a worker has delivered it.
+            if OUTBOX in tx.refusals:  # A savepoint has rolled it back, or a worker has delivered it.
                 return []
-            tx.delivers = names
-            return _apply(tx, Entry(specs=tuple(specs)))
+            tx.delivers = name
+            return _apply(tx, Entry(specs=specs))
 
         try:
             self.sent += (ids := self._engine.transact(decide, wait=False).value)
@@ -96,7 +96,7 @@ class Delivery:
                 raise
             return False
         run_here(ids)
-        return bool(ids)
+        return True
 
     def _submit(self, entry: Entry, text: str) -> None:
         try:

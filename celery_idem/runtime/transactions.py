@@ -1,7 +1,7 @@
 """What the library asks of a framework's database transactions. Without Django there are none."""
 
 from asyncio import AbstractEventLoop
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
@@ -30,7 +30,7 @@ class Transactions:
         """Whether the caller is inside a transaction on the store's own database."""
         return False
 
-    def defer(self, entry: str, awaited: bool, specs: Sequence[JobSpec] = ()) -> Callable[[], bool]:
+    def defer(self, entry: str, awaited: bool, specs: tuple[JobSpec, ...] = ()) -> Callable[[], bool]:
         """Put an entry into the outbox, with its `specs` if it is one of calls. Returns a test for its being there."""
         raise ConfigError("There is no outbox without Django")
 

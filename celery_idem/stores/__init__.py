@@ -106,7 +106,7 @@ class Change(Struct, array_like=True):
     claim: Claim | None = None  # Made after the writes.
     new_work: bool = False  # A full store refuses this, and must still take the rest.
     limiters: Sequence[LimiterChange] = ()  # Made after the writes, and before the claim.
-    delivers: Sequence[str] = ()  # Entries to delete from the outbox, if the store `has_outbox`. A missing one refuses.
+    delivers: str = ""  # An entry to delete from the outbox, if the store `has_outbox`. It refuses if there is none.
 
     def conflicts(self, rows: Mapping[str, Row], holders: Iterable[Row]) -> dict[str, Row | None]:
         """Given the rows that it names, and those that hold its keys: the ones that keep it from being applied."""

@@ -22,7 +22,7 @@ import psutil
 from django.core.management import call_command
 
 from celery_idem import OutcomeUnknown, find_jobs
-from celery_idem.model.rows import SECOND, Index, Phase
+from celery_idem.model.rows import SECOND, Index, Lane, Phase
 from celery_idem.runtime.engine import Engine
 
 from ..support import ledger
@@ -241,7 +241,8 @@ class Chaos:
         waiting = self.sql("SELECT COUNT(*) FROM celery_idem_outbox_entries")[0][0]
         store = Engine.of(self.program.app).store
         indexes = [name for name in store.indexes() if Index.parse(name).phase not in (Phase.SUCCEEDED, Phase.FLAG)]
-        indexes = [name for name in indexes if "celery_idem.channel" not in name]  # Publications stay for a week.
+        lasting = ("celery_idem.channel", "celery_idem.alias")  # Publications and ids are kept for days.
+        indexes = [name for name in indexes if Lane.parse(Index.parse(name).lane).task not in lasting]
         return waiting + sum(store.count([(name, 0, 2**53) for name in indexes]))
 
     def settle(self):
@@ -275,6 +276,7 @@ class Chaos:
 
     def show_stuck(self):
         """The store ends with the run, so this is all that will be known of them."""
+        print("Indexes:", *Engine.of(self.program.app).store.indexes(), sep="\n  ")
         jobs = (job for job in find_jobs(app=self.program.app) if job.snapshot.phase is not Phase.SUCCEEDED)
         for job in islice(jobs, 5):
             print(f"Stuck: {job.snapshot!r}", *(f"  member: {member.snapshot!r}" for member in job.members()), sep="\n")

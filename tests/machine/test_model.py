@@ -105,6 +105,7 @@ class Expected:
     direct: float | None = None
     again: float | None = None
     revoked: bool = False
+    next_revoked: bool = False
     unknown: bool = False
     crashes: int = 0
 
@@ -138,6 +139,8 @@ class Keys(Driver):
         job.state, job.due, job.holder, job.direct, job.unknown = state, self.now, None, None, unknown
         if job.again is not None and not unknown:
             self.start(job.again)
+        elif job.next_revoked and not unknown:  # The later run stands for the key, unless this one can be retried.
+            job.state, job.next_revoked = "cancelled" if state == "succeeded" else state, False
 
     def put_back(self, delay):
         job = self.job
@@ -245,7 +248,7 @@ class Keys(Driver):
             revoked_before = job.state == "running" and job.revoked
             assert answer == (job.state not in ("succeeded", "cancelled") and not revoked_before)
             if answer:
-                job.revoked, job.again = True, None
+                job.revoked, job.again, job.next_revoked = True, None, job.next_revoked or job.again is not None
                 if job.state != "running":
                     self.end("cancelled")
         elif job.state == "running":

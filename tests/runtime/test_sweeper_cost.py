@@ -52,12 +52,19 @@ def spent(site, request):
 
         def buffers():
             for session in request.getfixturevalue("local").engine.store._pool._idle:
-                session.run([("SELECT pg_stat_force_next_flush()", ())])
-                session.run([("SELECT 1", ())])
+                report(session.wrapper.connection)
+            report(connections[site.alias].cursor())
+            report(connection)
             blocks = "heap_blks_hit+heap_blks_read+idx_blks_hit+idx_blks_read"
             return int(connection.execute(f"SELECT SUM({blocks}) FROM pg_statio_user_tables").fetchone()[0])
 
         yield buffers
+
+
+def report(connection):
+    """A session reports its buffers up to ten seconds late, which would count them for whatever is measured then."""
+    connection.execute("SELECT pg_stat_force_next_flush()")
+    connection.execute("SELECT 1")
 
 
 def connect(site):
@@ -99,6 +106,7 @@ def vacuum(site):
     if site.store == "postgres":
         with connect(site) as connection:
             connection.execute("VACUUM ANALYZE celery_idem_jobs")
+            report(connection)
 
 
 def ended_indexes(numbers, keep=DAY):
@@ -158,6 +166,7 @@ def old_snapshot(site):
                 "UPDATE celery_idem_wakeups SET step=step+1 WHERE (index_name,step) IN "
                 "(SELECT index_name,MAX(step) FROM celery_idem_wakeups GROUP BY 1)"
             )
+        report(connection)
 
     names = "ready", "running", "succeeded"
     with connect(site) as holder, connect(site) as connection:

@@ -69,7 +69,8 @@ def test_no_migration_is_missing():
 @pytest.mark.stores("postgres")
 def test_a_data_migration_can_send_before_the_first_migrate_has_ended(local, site):
     call_command("migrate", "celery_idem", "zero", database=site.alias, verbosity=0, skip_checks=True)
-    MigrationExecutor(connections[site.alias]).migrate([("celery_idem", "0002_runs")])  # Sends no post_migrate.
+    executor = MigrationExecutor(connections[site.alias])
+    executor.migrate(executor.loader.graph.leaf_nodes("celery_idem"))  # Sends no post_migrate.
     job = echo.delay(1)
     assert (local.drain(), job.result) == (1, 1)
 

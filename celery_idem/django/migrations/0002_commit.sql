@@ -104,15 +104,13 @@ BEGIN
     WHERE ctid = ANY (ARRAY(SELECT ctid FROM celery_idem_parts WHERE owner = change->5->>i LIMIT 1000));
   END LOOP;
 
-  IF change->9 <> '[]' THEN
-    FOR i IN 0 .. jsonb_array_length(change->9) - 1 LOOP
-      DELETE FROM celery_idem_outbox_entries WHERE name = change->9->>i;
-      IF NOT FOUND THEN
-        taken := '"outbox"';
-        RAISE SQLSTATE 'ID001';
-      END IF;
-    END LOOP;
-    -- A crash that lost this commit would bring the entries back, and the commit that claims a job waits for this one.
+  IF change->>9 <> '' THEN
+    DELETE FROM celery_idem_outbox_entries WHERE name = change->>9;
+    IF NOT FOUND THEN
+      taken := '"outbox"';
+      RAISE SQLSTATE 'ID001';
+    END IF;
+    -- A crash that lost this commit would bring the entry back, and the commit that claims a job waits for this one.
     SET LOCAL synchronous_commit = off;
   END IF;
 

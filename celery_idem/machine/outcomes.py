@@ -75,6 +75,7 @@ def resume(tx: Transaction, flow: Run, force: bool) -> None:
     """Have a flow send its failed members again; with `force`, its revoked ones too."""
     if force or not flow.revoked:
         flow.mode = Mode.RETRY if force or (flow.forced and not flow.ended) else Mode.RESUME
+        flow.frees_key = flow.frees_key and not force
         if flow.phase is not Phase.RUNNING:
             reopen(tx, flow)
             park(tx, flow)

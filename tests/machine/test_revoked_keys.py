@@ -237,3 +237,11 @@ def test_a_freed_workflow_that_has_no_handler_runs_again(local):
     again = start(reminder)
     local.run_for(1000)
     assert (job.state, again.get()) == ("REVOKED", "remind")
+
+
+@pytest.mark.stores("memory")
+def test_a_freed_flow_that_is_retried_before_it_has_ended_takes_its_key_back(local):
+    job = chain(remind.si("a")).delay()
+    begin(local, next(job.members()))
+    assert job.revoke(free=True) and job.retry()
+    assert chain(remind.si("a")).delay() == job

@@ -87,7 +87,7 @@ def retry(tx: Transaction, run: Run, rewind: bool | None = None) -> bool:
         if chains and run.unknown:
             run.error = Failure.of(FlowError, f"{run} runs again once its chain has repeated the steps before it")
         if chains and run.phase is Phase.CANCELLED:  # Its chain may come back to it through a new nested flow.
-            run.frees_key = True
+            run.frees_key, run.retired = True, not run.has_members
         for each in chains or [run]:
             lifecycle.revive(tx, each, force=True)
             if not interests.is_wanted(tx, each):

@@ -88,7 +88,7 @@ class Run(Record):
     identity: str = ""  # Stands for `result` in keys.
     error: Failure | None = None
     frees_key: bool = False  # It was revoked or has expired, but the next call may run.
-    retired: bool = False  # No person has revoked it, but a flow that has gone on without it.
+    retired: bool = False  # A flow has gone on without it, and no person has asked for a fresh start.
     history: tuple[Attempt, ...] = field(default=(), name="h")
     attempts: int = field(default=0, name="c")  # Used since it was last revived.
     crashes: int = 0
@@ -166,6 +166,7 @@ class Task(Run, tag="task"):
     eta: int = 0  # The time that it last had to wait for.
     expires: int = 0
     requeued: bool = False  # Its last attempt raised `Reject(requeue=True)`.
+    calls: str = ""  # Replaces `seed` in the keys of its PER_CALL calls, if it goes on with a retired run's work.
     fresh_starts: int = 0  # How often the matching of its PER_CALL calls has begun anew.
     saved_cursor: str = ""
     progress: tuple[int | float, int | float | None] | None = None  # Done, and the total.

@@ -34,7 +34,8 @@ class Calls:
 
     @staticmethod
     def of(job: Task) -> "Calls":
-        return Calls(digest(job.seed, str(job.fresh_starts)) if job.fresh_starts else job.seed)
+        seed = job.calls or job.seed
+        return Calls(digest(seed, str(job.fresh_starts)) if job.fresh_starts else seed)
 
     def __call__(self, call: str) -> str:
         short = int(call[:14], 16)  # A million of these have to fit in memory. A collision only skips a number.

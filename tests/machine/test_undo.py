@@ -6,11 +6,13 @@ import os
 import pytest
 
 from celery_idem import (
+    PER_CALL,
     Batch,
     FlowError,
     IdempotentTask,
     InProgress,
     ResultUnavailable,
+    RetryPolicy,
     chain,
     find_jobs,
     get_job,
@@ -474,6 +476,26 @@ def test_a_nested_chain_does_not_ship_what_the_chain_round_it_has_refunded(site,
     local.drain()
     assert (effects(1), job.state) == (["charge", "refund", "charge", "ship"], "SUCCESS")
     assert_empties(site, local)
+
+
+@local_stores
+def test_a_revoked_step_that_its_retried_chain_comes_back_to_repeats_no_call(site, local):
+    @site.app.task(base=IdempotentTask, shared=False, key=PER_CALL)
+    def notify():
+        ledger.note("notify", None)
+
+    @site.app.task(base=IdempotentTask, shared=False, key="order", retry=RetryPolicy(attempts=1))
+    def pack(payment, order):
+        notify.delay()
+        if ledger.note("pack", payment) == 1:
+            raise ValueError
+
+    job = chain(paid(1), chain(pack.s(order=1))).delay()
+    local.drain()
+    [failed] = find_jobs(task=pack)
+    assert failed.revoke() and failed.retry()
+    local.drain()
+    assert (job.state, len(set(ledger.values("pack"))), len(ledger.read("notify"))) == ("SUCCESS", 2, 1)
 
 
 @local_stores

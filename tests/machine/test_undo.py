@@ -487,7 +487,8 @@ def test_a_revoked_step_that_its_retried_chain_comes_back_to_repeats_no_call(sit
     @site.app.task(base=IdempotentTask, shared=False, key="order", retry=RetryPolicy(attempts=1))
     def pack(payment, order):
         notify.delay()
-        if ledger.note("pack", payment) == 1:
+        ledger.note("pack", payment)
+        if len(ledger.read("pack")) == 1:
             raise ValueError
 
     job = chain(paid(1), chain(pack.s(order=1))).delay()

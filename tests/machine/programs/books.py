@@ -159,6 +159,8 @@ class Books:
         ]
         if work.task == "each":
             lifted = any(self.touched[verb] for verb in ("forget", "resolve")) or self.now >= BRIEF_TTL
+            # The run after `free=True` makes new calls, and a person may also retry those of the run before it.
+            lifted = lifted or bool(self.touched["free"] and work in self.touched["retry"])
             self.expect(lifted or len(standing) < len(self.wants[work]), "A PER_CALL call runs once", work)
         elif work.task == "derived":
             # A group's results count as that group's identity, so equal lists may be two jobs.

@@ -11,7 +11,7 @@ from ..model.runs import Batch, Damaged, Mode, Record, Relay, Run, Task
 from ..model.specs import Failure, JobSpec
 from ..model.stored import Stored
 from ..model.workflows import Workflow
-from . import interests, lifecycle, limiter, members, outcomes, single, submit, values, workflow
+from . import interests, lifecycle, limiter, lines, members, outcomes, single, submit, values, workflow
 from .lookup import find
 from .schedule import due_time, park, schedule
 from .transaction import Transaction
@@ -92,6 +92,8 @@ def retry(tx: Transaction, run: Run, rewind: bool | None = None) -> bool:
             lifecycle.revive(tx, each, force=True)
             if not interests.is_wanted(tx, each):
                 each.sent = True
+            if limiter.is_ordered(each) and (flow := tx.peek(each.parent, Run)):
+                lines.let_pass(tx, flow, each)  # A revoked undo has lost its place in front of the failed step.
     elif run.has_members and run.phase in (Phase.PARKED, Phase.RUNNING):
         outcomes.resume(tx, run, force=True)
     else:

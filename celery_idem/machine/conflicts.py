@@ -12,7 +12,7 @@ from ..model.rows import SUCCESS
 from ..model.runs import Chain, Flow, Group, Run, Task
 from ..model.specs import JobSpec, Kind
 from ..stores import Part
-from . import steps
+from . import interests, steps
 from .transaction import Transaction
 
 SENDERS = 20  # How far up a job's senders are followed. A job that keeps sending itself has any number.
@@ -85,7 +85,9 @@ class Repeats:
         while flow and type(flow) in (Chain, Group) and not flow.ended:
             if isinstance(flow, Chain):
                 found.update(self._jobs(flow, flow.cursor - 1))
-            flow = self._tx.peek(flow.parent, Flow)
+            # A chain that was retried may have gone on with a new nested flow, and is then no longer round this one.
+            is_member = any(interest.flow == flow.parent for interest in interests.each(self._tx, flow))
+            flow = self._tx.peek(flow.parent, Flow) if is_member else None
         return found
 
     def _jobs(self, flow: Flow, below: int | None = None) -> Iterator[str]:

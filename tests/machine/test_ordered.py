@@ -143,6 +143,17 @@ def test_a_chains_undo_and_repeated_steps_pass_its_own_failed_step_one_at_a_time
     assert (applied[2:], flow.state) == (["charge", "ship", "stranger"], "SUCCESS")
 
 
+def test_an_undo_that_was_revoked_passes_its_chains_failed_step_when_it_is_retried(local):
+    failures["ship"], during["ship"] = 1, apply.pause
+    chain(step(once.si("a", "charge"), undo=apply.si("a", "refund")), once.si("a", "ship")).delay()
+    local.drain()
+    undo = get_job(apply.si("a", "refund"))
+    assert undo.revoke() and undo.retry()
+    apply.resume()
+    local.drain()
+    assert applied == ["charge", "refund"]
+
+
 def test_the_line_waits_for_a_handler_that_is_passing_when_the_failed_step_is_resolved(local):
     failures["ship"] = 1
     flow = chain(step(once.si("a", "charge"), undo=once.si("a", "refund")), once.si("a", "ship")).delay()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from celery_idem import Job, JobNotFound, get_job
 
 from .books import BY_HAND, short
-from .language import DAY, Call
+from .language import DAY, Call, calls_in
 
 
 @dataclass
@@ -32,6 +32,7 @@ def walk(shape, job):
 class Handles:
     def __init__(self, books):
         self.books, self.kept = books, []
+        self.untraceable = set()  # The steps of flows that are gone, and may have succeeded.
 
     @property
     def has_canvases(self):
@@ -56,6 +57,7 @@ class Handles:
             except JobNotFound:
                 books.expect(books.touched["forget"] or books.now >= DAY, "A run stays readable", handle.shape)
                 self.kept.remove(handle)
+                self.untraceable.update(call.work for call in calls_in(handle.shape))
                 continue
             if handle.result:
                 books.expect(result == handle.result, "A handle keeps its result", f"{handle.result}, then {result}")
@@ -82,7 +84,7 @@ class Handles:
 
     def check_at_rest(self):
         """Nothing moves any more, and no undo waits for a person."""
-        books, abandoned, kept = self.books, set(), set()
+        books, abandoned, kept = self.books, set(), set(self.untraceable)
         for handle in self.kept:
             for shape, job in walk(handle.shape, handle.job):
                 with suppress(JobNotFound):

@@ -202,7 +202,7 @@ class Compiler:
         return self._task(node, NOTHING if node.get("immutable") else given, options)
 
     def _from_celery(self, node: Any) -> Any:
-        if any(node["options"].get(key) for key in _NATIVE):
+        if any(map(node["options"].get, _NATIVE)):
             raise NotIdempotent(f"{node['task']} has a link. In a flow, use a step or on_failure= instead.")
         kind = node.get("subtask_type")
         if not kind:

@@ -41,9 +41,13 @@ def default_app() -> Any:
     return apps[0] if apps else current
 
 
+# By thread, or just true under USE_FAST_LOCALS.
+_stacks = getattr(getattr(_state._task_stack, "_local", None), "__storage__", True)
+
+
 def worker_task() -> Any:
     """The task that a worker is running here, if any. Direct calls do not count."""
-    return _state.get_current_worker_task()
+    return _state.get_current_worker_task() if _stacks else None  # Celery's own answer costs an exception.
 
 
 @contextmanager

@@ -68,7 +68,7 @@ def remove(tx: Transaction, run: Run, interest: Interest) -> None:
         tx.touch(run)
         tx.put(Part(run.id, digest(interest.flow, interest.slot), "", 0, ""))
     elif run.interests:
-        run.interests = tuple(old for old in run.interests if not _is_same(old, interest))
+        run.interests = tuple([old for old in run.interests if not _is_same(old, interest)])
 
 
 def withdraw(tx: Transaction, run: Run, flow: str, slot: str) -> None:

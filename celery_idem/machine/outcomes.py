@@ -21,7 +21,9 @@ BATCH_WAIT = "celery_idem.batch_wait"
 
 def mark(tx: Transaction, interest: Interest, member: Member) -> Interest:
     """Write a flow's copy of a member. Returns the interest as it is afterwards."""
-    was, tag = (s if s == PENDING or interest.position != UNDO else "" for s in (interest.state, member.state))
+    was, tag = interest.state, member.state
+    if interest.position == UNDO:  # It counts only while the chain waits for it.
+        was, tag = was * (was == PENDING), tag * (tag == PENDING)
     tx.put_counted(Part(interest.flow, interest.slot, tag, interest.position, encode(member)), was)
     return replace(interest, state=member.state)
 

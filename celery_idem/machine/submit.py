@@ -15,7 +15,7 @@ from ..model.workflows import Workflow
 from . import conflicts, lifecycle, merge, outcomes, steps
 from .transaction import Transaction
 
-State = enum.Enum("State", "FREE WAITING RUNNING SUCCEEDED FAILED REVOKED UNKNOWN UNDOING")
+State = enum.IntEnum("State", "FREE WAITING RUNNING SUCCEEDED FAILED REVOKED UNKNOWN UNDOING")
 Action = enum.Enum("Action", "CREATE MERGE REVIVE BORROW REPLAY REFUSE")
 CREATE, MERGE, REVIVE, BORROW, REPLAY, REFUSE = Action
 
@@ -185,9 +185,10 @@ def _refuse(run: Run, spec: JobSpec) -> None:
 
 def prefetch(tx: Transaction, specs: Sequence[JobSpec]) -> None:
     """Read all that submitting these specs begins with, at once."""
-    tx.load((spec.id for spec in specs), guess=True)
-    tx.load_holders((spec.key for spec in specs), guess=True)
-    tx.load_holders(spec.unscoped for spec in specs if spec.unscoped)
+    tx.load([spec.id for spec in specs], guess=True)
+    tx.load_holders([spec.key for spec in specs], guess=True)
+    if unscoped := [spec.unscoped for spec in specs if spec.unscoped]:
+        tx.load_holders(unscoped)
 
 
 def request(tx: Transaction, spec: JobSpec) -> tuple[Run, bool]:

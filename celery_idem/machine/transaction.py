@@ -5,9 +5,7 @@ Parts are not checked: whoever changes one in a way that matters to others also 
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from copy import copy
 from functools import cached_property
-from secrets import token_urlsafe
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
@@ -15,7 +13,7 @@ from msgspec.structs import replace
 from ..conf import Settings
 from ..errors import DamagedRecord
 from ..model.housekeeping import Trash
-from ..model.keys import digest
+from ..model.keys import digest, nonce
 from ..model.records import dump, load
 from ..model.rows import MEMBER_STATES, NEVER, PENDING, ZERO, Counts, Lane, Phase, Row
 from ..model.runs import Batch, Flow, Record, Run
@@ -133,7 +131,7 @@ class Transaction:
                 return None
             if id not in self._known:
                 self.load((id,), guess)
-            record = self._records[id] = copy(self._known[id])
+            record = self._records[id] = (stored := self._known[id]) and replace(stored)
             if record and id in self._counts:
                 record.counts = record.counts.plus(self._counts[id])
         record = self._records[id]
@@ -165,7 +163,7 @@ class Transaction:
 
     def holder(self, key: str, guess: bool = False) -> Run | None:
         """The key's current run."""
-        if key not in self._holders:
+        if key not in self._holders and not (guess and key in self._snapshot.holders):
             self.load_holders((key,), guess)
         id = self._holders.get(key) or self._snapshot.holders[key]
         if not id:
@@ -176,7 +174,7 @@ class Transaction:
     @property
     def misled(self) -> bool:
         """It took a key for free and has since read that key's run, so no conflict would show the mistake."""
-        return any(self._snapshot.holders.get(key) for key in self._free)
+        return any(map(self._snapshot.holders.get, self._free))
 
     def give_key(self, run: Run) -> None:
         run.current, self._holders[run.key] = True, run.id
@@ -292,6 +290,13 @@ class Transaction:
     def written(self) -> list[Record]:
         return [record for id, record in self._records.items() if record and self._is_edited(id, record)]
 
+    def ready(self) -> list[Run]:
+        """The runs that it puts into their lanes."""
+        runs = self._records.values()
+        return [
+            run for run in runs if isinstance(run, Run) and run.phase is Phase.READY and self._is_edited(run.id, run)
+        ]
+
     def change(self) -> tuple[Change | None, list[Record]]:
         """What to commit, and the records that it writes."""
         edited = {id: record for id, record in self._records.items() if self._is_edited(id, record)}
@@ -306,7 +311,7 @@ class Transaction:
         if not (acts or checks):
             return None, []
         writes, parts = [self._write(id, record) for id, record in edited.items()], list(self._parts.values())
-        change = Change(token_urlsafe(6), writes, checks, parts, counts, self._drops, self.claim, self.new_work)
+        change = Change(nonce(6), writes, checks, parts, counts, self._drops, self.claim, self.new_work)
         if self.limiters or self.delivers:
             change.limiters, change.delivers = list(self.limiters.values()), self.delivers
         return change, [record for record in edited.values() if record]

@@ -137,6 +137,8 @@ def loads(text: str, accept: Collection[str] = ()) -> Any:
 
 def dump_result(value: Any, serializer: str, name: str) -> str:
     """Like `dumps`, but a value that cannot be stored becomes a note of the cause: the job still succeeded."""
+    if value is None and serializer == "json":
+        return "null"
     if isinstance(value, ResultBase) and serializer != "pickle":  # As Celery's result backends do.
         value = value.as_tuple()
     try:

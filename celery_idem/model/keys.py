@@ -3,12 +3,12 @@
 import enum
 import json
 import os
+from binascii import b2a_base64
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime, timezone
 from decimal import Context, Decimal
 from hashlib import blake2b
-from secrets import token_urlsafe
 from typing import Any, Final
 from uuid import UUID
 
@@ -41,8 +41,9 @@ def set_key(spec: JobSpec, key: str) -> JobSpec:
     return spec
 
 
-def nonce() -> str:
-    return token_urlsafe(12)
+def nonce(size: int = 12) -> str:
+    """So many random bytes, as text."""
+    return b2a_base64(os.urandom(size), newline=False).decode()
 
 
 def new_id() -> str:

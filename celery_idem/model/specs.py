@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 from msgspec import Struct, field
@@ -22,11 +23,11 @@ class Kind(str, enum.Enum):
     WORKFLOW = "workflow"
     PUBLICATION = "publication"
 
-    @property
+    @cached_property
     def task(self) -> str:
         return f"celery_idem.{self.value}"
 
-    @property
+    @cached_property
     def lane(self) -> str:
         return str(Lane(self.task))
 

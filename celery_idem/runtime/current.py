@@ -1,7 +1,6 @@
 """The job that the calling code runs in."""
 
 import threading
-from collections import Counter
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -29,7 +28,7 @@ class Calls:
 
     def __init__(self, scope: str) -> None:
         self._scope = scope
-        self._seen: Counter[int] = Counter()
+        self._seen: dict[int, int] = {}
         self._lock = threading.Lock()
 
     @staticmethod
@@ -40,7 +39,7 @@ class Calls:
     def __call__(self, call: str) -> str:
         short = int(call[:14], 16)  # A million of these have to fit in memory. A collision only skips a number.
         with self._lock:
-            number = self._seen[short] = self._seen[short] + 1
+            number = self._seen[short] = self._seen.get(short, 0) + 1
         return digest(self._scope, call, str(number))
 
 

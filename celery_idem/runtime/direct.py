@@ -14,7 +14,6 @@ from ..machine.attempts import Outcome
 from ..machine.transaction import Transaction
 from ..model import codec
 from ..model.keys import PER_CALL
-from ..model.rows import SKIPPED
 from ..model.runs import Run, Task
 from . import eventloop
 from .calls import TaskConfig, always_new
@@ -102,19 +101,16 @@ def lease(engine: Engine) -> AbstractContextManager[str]:
 def _guarded(engine: Engine, direct: DirectCall) -> Any:
     def borrow(tx: Transaction) -> Run:
         tx.new_work = True
-        run = attempts.borrow(tx, direct.spec, token)
-        # Inside a transaction, counting would lock the run against its other callers until the commit.
-        if run.succeeded and not (run.has_members or run.being_undone or joined.get()):
-            tx.add(run.id, SKIPPED)
-        return run
+        return attempts.borrow(tx, direct.spec, token)
 
     with lease(engine) as token, eagerly(engine):
         job = engine.transact(borrow).value
         if job.token != token and reclaim_for_caller(engine, job):
             job = engine.transact(borrow).value
-        if job.succeeded and not job.being_undone:
-            return engine.decode(job.result)
         if job.token != token or not isinstance(job, Task):
+            if job.succeeded and not job.being_undone:
+                engine.count_skip(job)
+                return engine.decode(job.result)
             raise attempts.refusal(job)
         if direct.objects:
             return _run(AsFunction(engine, job, direct.objects))

@@ -4,15 +4,15 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import cached_property, partial
 from importlib import import_module
 from typing import Any, Generic, TypeVar
 
 from celery import Celery, current_app
 from celery.exceptions import SoftTimeLimitExceeded
+from msgspec import Struct
 
 from .. import signals
 from ..compat import internals
@@ -25,7 +25,7 @@ from ..model.codec import is_reference
 from ..model.housekeeping import TURN, SweepTurn
 from ..model.records import load, load_run
 from ..model.retry import jitter
-from ..model.rows import SECOND, WAITING, Index, Phase
+from ..model.rows import SECOND, WAITING, Counts, Index, Phase
 from ..model.runs import Record, Run, Task
 from ..stores import Reply, Store
 from . import calls, closing
@@ -35,6 +35,7 @@ from .guards import refuse_in_workflow, replaying
 from .leases import Leases
 from .scopes import Scopes
 from .seats import Seats
+from .skips import Skips
 from .transactions import Transactions
 from .tries import Tries
 from .waker import Waker
@@ -55,14 +56,13 @@ _SIGNALS = {
 }
 
 
-@dataclass
-class Done(Generic[T]):
+class Done(Struct, Generic[T]):
     """A committed decision."""
 
     value: T
-    written: list[Record] = field(default_factory=list)
+    written: list[Record] = []
     claimed: Run | None = None
-    unfinished: list[str] = field(default_factory=list)  # Flows and housekeeping that can go further at once.
+    unfinished: list[str] = []  # Flows and housekeeping that can go further at once.
 
 
 class Engine:
@@ -76,6 +76,7 @@ class Engine:
         self.clock = clock or Clock(self.store)
         self.leases = Leases(self.store, self.clock, settings.lease, self.ask_for_grace)
         self.waker = Waker(app, self.store, self.clock, settings.lease, partial(self.run_due, wait=False))
+        self._skips = Skips(self._save_skips)
         self.scopes = scopes_for(settings)
         self.configs = calls.TaskConfigs(app, settings, self.scopes)
         # The test fixture replaces these two: how `Job.get` waits, and a moment at which to crash.
@@ -105,6 +106,28 @@ class Engine:
 
         self.transact(decide, wait=False)
 
+    def count_skip(self, job: Run) -> None:
+        """A direct call has got this job's result without running it."""
+        if job.has_members or joined.get():  # Its counts are its replacement's, or a transaction has locked it.
+            return
+        if self.in_test:  # Only this thread sees the test's database.
+            self._save_skips({job.id: 1})
+        else:
+            self._skips.add(job.id)
+
+    def _save_skips(self, counts: Mapping[str, int]) -> None:
+        def decide(tx: Transaction) -> None:
+            for id, count in counts.items():
+                tx.add(id, Counts(succeeded=count))
+
+        self.transact(decide, wait=False)
+
+    def stop(self) -> None:
+        """End its threads, and drop its idle connections."""
+        for thread in (self.waker, self.leases, self._skips):
+            thread.stop()
+        self.store.close()
+
     @cached_property
     def seats(self) -> Seats:
         return Seats()
@@ -125,6 +148,8 @@ class Engine:
 
     def decode(self, text: str, is_call: bool = False) -> Any:
         """The value behind stored text. A call has to be signed wherever Celery takes only signed messages."""
+        if text == "null":
+            return None
         if is_reference(text):
             text = self.transact(partial(values.read, text=text)).value
         if is_call and self._signed_only and not text.startswith((codec.SIGNED, codec.UNAVAILABLE)):
@@ -246,15 +271,17 @@ class Engine:
                 signal.send(sender=run.task, job_id=run.id, **details)
         if tx.unclosed:
             closing.close(self, tx.unclosed)
-        local = local_jobs.get()
+        local, lanes = local_jobs.get(), set()
         for record in done.written:
             if local is not None:
                 if record.phase in WAITING:
                     local.append(record.id)
             elif record.phase is Phase.READY:
-                self.waker.poke(record.lane)
+                lanes.add(record.lane)
             elif tx.now < record.due < tx.now + SECOND and record.phase is not Phase.RUNNING:
                 self.waker.remind(record.id, (record.due - tx.now) / SECOND, record.phase)
+        for lane in lanes:
+            self.waker.poke(lane)
         if tx.limiters and local is None:
             self._wake_for_limiters(tx, reply)
         if follow and done.unfinished:
@@ -301,9 +328,7 @@ def reload_settings() -> None:
         reload()
     else:
         del state["idem_engine"]
-        old.waker.stop()
-        old.leases.stop()
-        old.store.close()
+        old.stop()
     old.transactions.close()
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import builtins
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from functools import partial
 from inspect import iscoroutine
 from time import monotonic
@@ -159,28 +158,32 @@ class Execution:
         try:
             args, kwargs = self.engine.patiently(self.arguments)
             request = self.request(**extra)
-            if self.job.interests:
+            if self.job.interests and Canvas.concerns(self.job):
                 self._canvas = self.engine.patiently(partial(Canvas, self.engine, self.job, request["id"]))
                 if self._canvas.relay:
                     self._cached = (*self._cached, self._canvas.relay)
         except Exception as error:
             self.record(Outcome(Phase.FAILED, error=codec.dump_error(error)))
             return
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(self.engine.scopes.entered(self.job.scope))
-            except Exception as error:  # Its tenant has been deleted, or cannot be read just now.
-                self.engine.transactions.tidy()
-                self.record(self._judge(error))
-                return
-            stack.callback(running.reset, running.set(self))
+        scope = self.engine.scopes.entered(self.job.scope)
+        try:
+            scope.__enter__()
+        except Exception as error:  # Its tenant has been deleted, or cannot be read just now.
+            self.engine.transactions.tidy()
+            self.record(self._judge(error))
+            return
+        outside = running.set(self)
+        try:
             if at_once := slots.get():
                 in_process[self] = at_once
-                stack.callback(in_process.pop, self)
             if signals.task_received.receivers and not extra.get("is_eager"):
                 canvas = dict(self._canvas.given if self._canvas else ())
                 internals.send_received(self.config.task, args, kwargs, request, canvas)
             traced = tracer(request["id"], args, kwargs, request)
+        finally:
+            in_process.pop(self, None)
+            running.reset(outside)
+            scope.__exit__(None, None, None)
         if not self.done:  # `before_start` or the result backend raised before the body, or recording after it.
             cause = traced.info.retval if traced.info else traced.retval.exception
             known = None if self.config.task.atomic else self.outcome  # An atomic body's has been rolled back.
@@ -336,7 +339,7 @@ class Execution:
             job.requeued = self._requeued
             if self.checkpoints:
                 self.checkpoints.put_progress(tx, job)
-            if self._canvas:
+            if self._canvas and self._canvas.relay:
                 job.canvas = values.store(tx, job, "canvas", self._canvas.edits(self.config.task.serializer))
             if self.retries and outcome.phase is Phase.BACKOFF and not job.revoked:
                 record_retries(tx, job, self.retries)

@@ -105,7 +105,7 @@ class Holder:
         # Inside an `except` block, the step would take the workflow's error for the cause of its own.
         if not self._host or sys.exc_info()[0] or monotonic() >= min(self._deadline, self._began + self._host.longest):
             return False
-        for job in tx.written():
+        for job in tx.ready():
             awaited = type(job) is Task and any(i.flow == self.flow.id and i.slot in slots for i in job.interests)
             if awaited and isinstance(job, Task) and self._host.can_run(job):
                 if tx.get(pause_id(job.task), Record, guess=True):

@@ -38,7 +38,7 @@ def request_of(engine: "Engine", job: Task, worker: str) -> dict[str, Any]:
         "correlation_id": id,
         "retries": job.attempts,
         "hostname": worker,
-        "ignore_result": engine.app.tasks[task].ignore_result,
+        "ignore_result": engine.configs[task].task.ignore_result,
         "timelimit": (options.get("time_limit"), options.get("soft_time_limit")),
         "delivery_info": {"exchange": "", "routing_key": queue, "priority": options.get("priority")},
         "properties": {"correlation_id": id},
@@ -65,16 +65,20 @@ class Canvas:
     """What follows a job in one of Celery's canvases. Only its body sees that, or the tracer would send it too."""
 
     def __init__(self, engine: "Engine", job: Task, id: str) -> None:
-        waiting = [interest for interest in job.interests if interest.state == PENDING]
-        relay = self.relay = next((engine.read(each.flow) for each in waiting if each.kind is Kind.RELAY), None)
+        waiting = {each.kind: each.flow for each in reversed(job.interests) if each.state == PENDING}
+        relay = self.relay = engine.read(waiting[Kind.RELAY]) if Kind.RELAY in waiting else None
         self._message: Mapping[str, Any] = engine.decode(relay.request) if isinstance(relay, Relay) else {}
         # A job that other canvases may share is no member of this one's group.
         names = (*_FOLLOWERS, "chord", "group", "group_index") if self._message.get("id") == id else _FOLLOWERS
         self.given = {name: self._message.get(name) or None for name in names} if self._message else {}
         if "group_index" in self.given:
             self.given["group_index"] = self._message.get("group_index")
-        self._in_chain = any(each.kind is Kind.CHAIN for each in waiting)
+        self._in_chain = Kind.CHAIN in waiting
         self._request: Any = None
+
+    @staticmethod
+    def concerns(job: Task) -> bool:
+        return not {Kind.RELAY, Kind.CHAIN}.isdisjoint([interest.kind for interest in job.interests])
 
     def show(self, request: Any) -> None:
         self._request = request
@@ -84,8 +88,9 @@ class Canvas:
             request.__class__ = _InChain
 
     def hide(self) -> None:
-        for name in self.given.keys() - {"group", "group_index"}:
-            vars(self._request).pop(name, None)
+        for name in self.given:
+            if not name.startswith("group"):
+                vars(self._request).pop(name, None)
 
     def edits(self, serializer: str) -> str:
         """What the body has changed, for `apply_edits`."""

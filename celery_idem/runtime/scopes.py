@@ -1,12 +1,13 @@
 """Which tenant a call is for. A scope is a tenant's name, "" for no tenant, or None where scopes are not in use."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from kombu.utils.imports import symbol_by_name
+from msgspec import Struct
 
 from ..compat import internals
 from ..errors import BadArguments, ConfigError
@@ -16,9 +17,16 @@ T = TypeVar("T")
 LONGEST = 255
 
 
-class _Inherited(NamedTuple):
+class _Inherited(Struct):
     scope: str | None  # The running job's.
     found: str | None  # What the project's function said as the job began. Any other answer is a switch of tenant.
+    outside: Any = None
+
+    def __enter__(self) -> None:
+        self.outside = _inherited.set(self)
+
+    def __exit__(self, *error: object) -> None:
+        _inherited.reset(self.outside)
 
 
 _inherited: ContextVar[_Inherited | None] = ContextVar("inherited", default=None)
@@ -69,14 +77,9 @@ class Scopes:
     def headers(self, scope: str | None) -> dict[str, str]:
         return {} if scope is None else {self.header: scope}
 
-    @contextmanager
-    def entered(self, scope: str | None) -> Iterator[None]:
+    def entered(self, scope: str | None) -> AbstractContextManager[None]:
         """Run code on behalf of a job in this scope."""
-        reset = _inherited.set(_Inherited(scope, self._glance() if self._given else None))
-        try:
-            yield
-        finally:
-            _inherited.reset(reset)
+        return _Inherited(scope, self._glance() if self._given else None)
 
     async def awaited(self, scope: str | None, body: Awaitable[T]) -> T:
         """The same for an async body, in whose thread the project's function may give another answer."""

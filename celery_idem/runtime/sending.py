@@ -116,7 +116,7 @@ def chunks(specs: Iterable[JobSpec]) -> Iterator[list[JobSpec]]:
 
 
 def weight(spec: JobSpec) -> int:
-    return len(spec.args) + sum(200 + weight(step) for step in spec.steps)
+    return len(spec.args) + 200 * len(spec.steps) + sum(map(weight, spec.steps))
 
 
 def _refuse_conflicts(engine: Engine, specs: Sequence[JobSpec]) -> None:

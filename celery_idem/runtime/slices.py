@@ -11,7 +11,7 @@ from ..errors import StoreUnavailable
 from ..machine import attempts, upkeep
 from ..machine.limiter import may_start, pause_id
 from ..machine.transaction import Transaction
-from ..model.rows import SECOND, Index, Lane, Phase
+from ..model.rows import SECOND, Lane, Phase, index_name
 from ..model.runs import Chain, Damaged, Record, Relay, Run, Task
 from ..model.workflows import Workflow
 from ..stores import Claim
@@ -84,7 +84,7 @@ def claim(tx: Transaction, lane: str, token: str) -> None:
     """Have the commit take the lane's first job."""
     index, pause = place(lane)
     until = tx.now + round(tx.world.settings.lease * SECOND)
-    tx.claim = Claim(index, str(Index(Phase.RUNNING, lane)), token, until, pause, tx.now)
+    tx.claim = Claim(index, index_name(Phase.RUNNING, lane, 0, ""), token, until, pause, tx.now)
 
 
 def _set_aside(tx: Transaction, claimed: Run) -> None:
@@ -183,8 +183,8 @@ class Slice:
     def _after(self, done: Done[bool] | None) -> tuple[Run | None, list[Record]]:
         """The job to run next, and the records that its commit is likely to need."""
         if done and self._followed:
-            step = next(record for record in done.written if isinstance(record, Run) and record.id == self._followed)
-            needed = Task if isinstance(step, Relay) else Chain | Workflow
+            [step] = [record for record in done.written if record.id == self._followed and isinstance(record, Run)]
+            needed = (Task,) if isinstance(step, Relay) else (Chain, Workflow)
             return step, [record for record in done.written if isinstance(record, needed)]
         if done and self._asked:
             return self._from_lane(done)
@@ -193,7 +193,7 @@ class Slice:
         return self._from_lane(self._engine.transact(self._claim))
 
     def _tracer(self, name: str) -> Any:
-        return self._engine.app.tasks[name].idem_tracer
+        return self._engine.configs[name].task.idem_tracer
 
     def _claim(self, tx: Transaction) -> None:
         claim(tx, self._lane, self._token)
@@ -203,8 +203,8 @@ class Slice:
         self._followed, self._asked = "", False
         if self._is_over():
             return
-        for job in tx.written():
-            if isinstance(job, Run) and self._can_follow(job) and not tx.get(pause_id(job.task), Record, guess=True):
+        for job in tx.ready():
+            if self._can_follow(job) and not tx.get(pause_id(job.task), Record, guess=True):
                 self._followed = attempts.take(tx, job, self._token).id
                 return
         # Should this process die in Celery's hooks for this job, the next would count as interrupted.

@@ -94,9 +94,9 @@ class Waker(Background):
 
     def expect(self, lane: str) -> None:
         """Poke for a job that is not stored yet. In a stream of sends, workers are awake anyway."""
+        is_quiet = not self._pokes and monotonic() - self._last_round > STREAM
         # A lane under Celery's `rate_limit` counts as slow. There a message that came too early would delay a job.
-        is_short = 0 < self._paces.get(lane, 0) < SLICE * SECOND
-        if is_short and monotonic() - self._last_round > STREAM and not self._pokes:
+        if is_quiet and 0 < self._paces.get(lane, 0) < SLICE * SECOND:
             with self._lock:
                 self._pokes.setdefault(lane, Poke(0, early=True))
             self.nudge()

@@ -4,9 +4,12 @@ from collections import namedtuple
 
 import pytest
 
-from celery_idem import PER_CALL, ResultUnavailable, RetryPolicy, find_jobs, idempotent_task
+from celery_idem import PER_CALL, ResultUnavailable, RetryPolicy, find_jobs, get_job, idempotent_task
 
 from ..support import ledger
+from ..support.crowd import counted
+from ..support.ledger import until
+from ..support.tasks import echo
 
 pytestmark = pytest.mark.stores("memory")
 Point = namedtuple("Point", "x y")
@@ -93,3 +96,12 @@ def test_the_first_call_of_a_keyed_task_agrees_with_its_replay(local):
     for _ in range(2):
         with pytest.raises(ResultUnavailable, match="not JSON serializable"):
             keyed("opaque")
+
+
+@pytest.mark.stores("redis", "postgres")
+def test_replays_are_all_counted_and_take_one_request_each(site):
+    echo(1)
+    with counted(site.engine.store) as trips:
+        assert [echo(1) for _ in range(50)] == [1] * 50
+    assert len(trips) < 75
+    until(lambda: get_job(echo.si(1)).snapshot.skipped == 50)

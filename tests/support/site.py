@@ -131,9 +131,7 @@ class Site:
 
     def _close_app(self):
         if self.app and (engine := vars(self.app).get("idem_engine")):
-            engine.waker.stop()
-            engine.leases.stop()
-            engine.store.close()
+            engine.stop()
         if self.app:
             self.app.close()
 

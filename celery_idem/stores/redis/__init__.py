@@ -11,7 +11,6 @@ from typing import Any
 
 from hiredis import pack_command
 from msgspec.msgpack import encode
-from redis import RedisCluster
 from redis.exceptions import (
     ConnectionError,
     NoPermissionError,
@@ -35,7 +34,7 @@ def _script(*names: str) -> tuple[str, str]:
     return source, sha1(source.encode(), usedforsecurity=False).hexdigest()
 
 
-_COMMIT = _script("limiting", "commit")
+_COMMIT, _LIMITED_COMMIT = _script("commit"), _script("limiting", "commit")
 _RENEW, _WAKEUPS, _QUERIES = map(_script, ("renew", "wakeups", "queries"))
 _FORMAT1 = _script("format1")
 _REPAIR = _script("repair")
@@ -50,8 +49,7 @@ log = logging.getLogger("celery_idem")
 
 class RedisStore(Store):
     def __init__(self, url: str, prefix: str) -> None:
-        parse(url)
-        self._url = url
+        self._url, self._is_cluster = url, parse(url)[0] == "cluster"
         # Neither key exists. Naming two makes a Cluster refuse while the slot is split between nodes, instead of
         # running the script on half of it.
         self._keys = (f"{{{prefix}}}/".encode(), f"{{{prefix}}}/-".encode())
@@ -68,8 +66,8 @@ class RedisStore(Store):
 
     def _execute(self, *command: Any) -> Any:
         client = self._client
-        if isinstance(client, RedisCluster):
-            return client.execute_command(*command)  # type: ignore[no-untyped-call]
+        if self._is_cluster:
+            return client.execute_command(*command)
         # Going through the client and its pool for each request would take as long as the request.
         try:
             connection = self._idle.pop()
@@ -110,11 +108,11 @@ class RedisStore(Store):
     def _run(self, script: tuple[str, str], *args: Any) -> Any:
         return self._ask(self._evaluate, script, encode(args))
 
-    def _send_commit(self, packed: bytes) -> Any:
+    def _send_commit(self, script: tuple[str, str], packed: bytes) -> Any:
         """Redis hangs up on a request that is too long, which looks like an outage but for its answers in between."""
         for _ in range(3):
             try:
-                return self._ask(self._evaluate, _COMMIT, packed)
+                return self._ask(self._evaluate, script, packed)
             except StoreUnavailable as error:
                 if len(packed) < LARGE or not isinstance(error.__cause__, ConnectionError):
                     raise
@@ -125,12 +123,12 @@ class RedisStore(Store):
         )
 
     def commit(self, change: Change) -> Reply:
-        applied, *rest = self._send_commit(encode(change))
+        applied, *rest = self._send_commit(_LIMITED_COMMIT if change.limiters else _COMMIT, encode(change))
         if applied == REFUSED:
             return Reply(conflicts={}, refusal=rest[0].decode())
         if not applied:
             return Reply(conflicts={text.partition(b"\n")[0].decode(): _row(text) for text in rest})
-        reply = Reply(drained=[id.decode() for id in rest[2:]], claimed=_row(rest[0]))
+        reply = Reply(drained=[id.decode() for id in rest[2:]], claimed=_row(rest[0]) if rest[0] else None)
         if change.limiters:
             reply.woken = [(id.decode(), index.decode()) for id, index in rest[1][0]]
             reply.reminders = [(id.decode(), due) for id, due in rest[1][1]]
@@ -211,7 +209,7 @@ class RedisStore(Store):
             log.warning("Put %d rows back into their index, which a torn Redis log had left them out of", mended)
 
     def close(self) -> None:
-        if self._pid == os.getpid() and not isinstance(self._client, RedisCluster):
+        if self._pid == os.getpid() and not self._is_cluster:
             with suppress(IndexError):
                 while True:
                     self._client.connection_pool.release(self._idle.pop())

@@ -15,7 +15,7 @@
 -- A row is a string, since a hash would triple its size. INDEX is a short digest of an index's name. BUCKET is the
 -- start of a key: Redis packs small hashes, which halves what a key costs.
 -- ARGV[1] holds a script's arguments as one MessagePack array.
-local P = KEYS[1]
+local P, NEVER = KEYS[1], 4e15
 local call = redis.call
 local args = cmsgpack.unpack(ARGV[1])
 

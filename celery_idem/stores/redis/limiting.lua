@@ -1,5 +1,6 @@
--- Put in front of commit.lua: the steps of stores/limiting.py. A limiter's counts are the sizes of its two sets.
-local NEVER, MOST_PLACED, SKEW = 4e15, 1000, 1e7
+-- Put in front of commit.lua for a change with limiters: the steps of stores/limiting.py.
+-- A limiter's counts are the sizes of its two sets.
+local MOST_PLACED, SKEW = 1000, 1e7
 local LIMITERS = 'upkeep|||["celery_idem.limiter",""]'
 local STATE = '^' .. string.rep('(%-?%d+),', 7) .. '\n(.*)'
 

@@ -81,8 +81,8 @@ def main():
     parser.add_argument("--slots", nargs="+", type=int, default=[10, 100, 500])
     parser.add_argument("--limits", nargs="+", choices=LIMITS, default=list(LIMITS))
     parser.add_argument("--peer", choices=("results", "bare", "none"), default="results", help="which plain Celery")
-    parser.add_argument("--body", type=float, default=0.25, help="seconds that a job takes")
-    parser.add_argument("--seconds", type=float, default=3, help="for each figure")
+    parser.add_argument("--body", type=float, default=1, help="seconds that a job takes")
+    parser.add_argument("--seconds", type=float, default=4, help="for each figure")
     parser.add_argument("--only", choices=("rates", "fairness"))
     options = parser.parse_args()
     for table in (rates, fairness):

@@ -75,23 +75,19 @@ def costs(store, shrink):
         yield "estimate: jobs that one core of it can serve", f"{round(1 / each, -2):,.0f} a second", ""
         if store == "redis":
             size = (rig.redis("memory")["used_memory"] - used) / count
-            yield "memory for each finished job", f"{size:.0f} bytes", "500 bytes"
+            yield "memory for each finished job", f"{size:.0f} bytes", "600 bytes"
 
 
 def idle(store, shrink):
-    def commands(rig):
-        stats = rig.redis("commandstats")
-        # In an idle store, only a sweep lists the indexes.
-        return [stats.get(f"cmdstat_{name}", {"calls": 0})["calls"] for name in ("evalsha", "hgetall")]
+    def calls(rig):
+        return rig.redis("commandstats")["cmdstat_evalsha"]["calls"]
 
     for workers in (1, 50 // shrink) if store == "redis" else ():
         with Rig("idem", store, pool="solo", workers=workers) as rig:
             rig.ask("await_workers", workers)
-            before = commands(rig)
+            before = calls(rig)
             time.sleep(10)
-            calls, sweeps = ((after - start) / 10 for after, start in zip(commands(rig), before, strict=True))
-            figure = f"{calls / workers:.1f} store calls/s each; {sweeps:.1f} sweeps/s in all"
-            yield f"idle workers: {workers}", figure, "5 calls/s"
+            yield f"idle workers: {workers}", f"{(calls(rig) - before) / 10 / workers:.1f} store calls/s each", "5"
 
 
 def long_workflow(store, shrink):

@@ -87,7 +87,7 @@ def retry(tx: Transaction, run: Run, rewind: bool | None = None) -> bool:
         if chains and run.unknown:
             run.error = Failure.of(FlowError, f"{run} runs again once its chain has repeated the steps before it")
         if chains and run.phase is Phase.CANCELLED:  # Its chain may come back to it through a new nested flow.
-            run.frees_key, run.retired = True, not run.has_members
+            run.frees_key, run.afresh = True, False
         for each in chains or [run]:
             lifecycle.revive(tx, each, force=True)
             if not interests.is_wanted(tx, each):
@@ -124,6 +124,7 @@ def revoke(tx: Transaction, run: Run, free: bool = False) -> bool:
         return False  # Its job has ended, and the canvas has to hear how.
     _revoke_next(tx, run, free)
     lifecycle.revoke(tx, run, free)
+    run.afresh = free
     return True
 
 

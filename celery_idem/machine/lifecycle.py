@@ -203,7 +203,7 @@ def _supersede(tx: Transaction, old: Run, new: Run) -> None:
         new.second_try = True
     if isinstance(old, Task) and isinstance(new, Task) and _is_same_work(tx, old):
         new.effect = old.effect or old.seed
-        if old.retired and old.ttl and not isinstance(old, Workflow):
+        if old.revoked and old.frees_key and old.ttl and not (old.afresh or isinstance(old, Workflow)):
             new.calls = old.calls or old.seed
         if old.phase is Phase.FAILED and not new.undoes and (step := tx.get(old.undoes, Task)):
             new.undoes, step.undo = step.id, new.id

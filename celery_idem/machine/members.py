@@ -141,17 +141,23 @@ def _call_off(tx: Transaction, flow: Run, part: Part) -> None:
         outcomes.tell(tx, run, interest)  # Its notice has yet to reach this flow.
     elif interest.state == PENDING and not interests.is_wanted(tx, run, but=flow.id):
         # The flow still waits: a body that has begun may succeed, and then need its undo.
-        lifecycle.revoke(tx, run, flow.frees_key, flow.retired)
+        _revoke_with(tx, flow, run)
     elif interest.state == PENDING:
         interest = outcomes.mark(tx, interest, replace(listed, state=REVOKED, task=run.task))
         interests.save(tx, run, replace(interest, withdrawn=True))
     elif interest.state == FAILURE and is_abandoned(tx, run, flow.id):
         interests.save(tx, run, outcomes.mark(tx, interest, replace(listed, state=PENDING, error=None)))
-        lifecycle.revoke(tx, run, flow.frees_key, flow.retired)
+        _revoke_with(tx, flow, run)
     elif interest.state == REVOKED and run.phase is Phase.CANCELLED and not run.superseded:
         lifecycle.revoke(tx, run, flow.frees_key)
+        run.afresh = run.afresh or flow.afresh
     elif interest.state == FAILURE:
         interests.withdraw(tx, run, flow.id, part.name)
+
+
+def _revoke_with(tx: Transaction, flow: Run, member: Run) -> None:
+    lifecycle.revoke(tx, member, flow.frees_key, flow.retired)
+    member.afresh = flow.afresh
 
 
 def is_abandoned(tx: Transaction, run: Run, but: str = "") -> bool:

@@ -88,7 +88,8 @@ class Run(Record):
     identity: str = ""  # Stands for `result` in keys.
     error: Failure | None = None
     frees_key: bool = False  # It was revoked or has expired, but the next call may run.
-    retired: bool = False  # A flow has gone on without it, and no person has asked for a fresh start.
+    retired: bool = False  # No person has revoked it, but a flow that has gone on without it.
+    afresh: bool = False  # A person has freed its key, or its flow's, so the next run makes new PER_CALL calls.
     history: tuple[Attempt, ...] = field(default=(), name="h")
     attempts: int = field(default=0, name="c")  # Used since it was last revived.
     crashes: int = 0
@@ -166,7 +167,7 @@ class Task(Run, tag="task"):
     eta: int = 0  # The time that it last had to wait for.
     expires: int = 0
     requeued: bool = False  # Its last attempt raised `Reject(requeue=True)`.
-    calls: str = ""  # Replaces `seed` in the keys of its PER_CALL calls, if it goes on with a retired run's work.
+    calls: str = ""  # Replaces `seed` in its PER_CALL calls' keys, if a flow has sent it in a revoked run's place.
     fresh_starts: int = 0  # How often the matching of its PER_CALL calls has begun anew.
     saved_cursor: str = ""
     progress: tuple[int | float, int | float | None] | None = None  # Done, and the total.

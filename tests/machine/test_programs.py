@@ -31,7 +31,7 @@ SMALL = [
     (steps, "INLINE", 0),
     (transaction, "MOST_ROWS", 5),
 ]
-RARE = (504745, 702288, 703769)  # Each has shown a fault.
+RARE = (504745, 702288, 703769, 801251)  # Each has shown a fault.
 QUICK = {"memory": (*range(100), *RARE), "redis": range(100, 108), "postgres": range(108, 112)}
 
 

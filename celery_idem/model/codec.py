@@ -119,6 +119,8 @@ def accepted_by(app: Any) -> list[str]:
 
 def loads(text: str, accept: Collection[str] = ()) -> Any:
     """Read stored text. A format other than JSON must be in `accept`."""
+    if text == "null":
+        return None
     if text.startswith(UNAVAILABLE):
         raise ResultUnavailable(text[1:])
     try:

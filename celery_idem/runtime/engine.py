@@ -148,8 +148,6 @@ class Engine:
 
     def decode(self, text: str, is_call: bool = False) -> Any:
         """The value behind stored text. A call has to be signed wherever Celery takes only signed messages."""
-        if text == "null":
-            return None
         if is_reference(text):
             text = self.transact(partial(values.read, text=text)).value
         if is_call and self._signed_only and not text.startswith((codec.SIGNED, codec.UNAVAILABLE)):

@@ -88,9 +88,8 @@ class Canvas:
             request.__class__ = _InChain
 
     def hide(self) -> None:
-        for name in self.given:
-            if not name.startswith("group"):
-                vars(self._request).pop(name, None)
+        for name in self.given.keys() - {"group", "group_index"}:
+            vars(self._request).pop(name, None)
 
     def edits(self, serializer: str) -> str:
         """What the body has changed, for `apply_edits`."""
